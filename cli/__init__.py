@@ -1,0 +1,1 @@
+"""The `warmturn` command, and the supervisor of a local deployment."""

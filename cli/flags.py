@@ -1,0 +1,126 @@
+"""Turns settings dataclasses into flags, so that each setting is declared once.
+
+A field `max_model_len` becomes `--max-model-len`, `WARMTURN_MAX_MODEL_LEN` and a key of the
+`--config` file, in that order of precedence. A field's metadata may hold `help`, `min`, `max`,
+`metavar`, `hidden` and `argument` (positional).
+"""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..wire.errors import StartupError
+from .config_file import read_config
+
+ENV_PREFIX = "WARMTURN_"
+
+# One config file may serve every command, so a key is known if any command has it.
+_known: set[str] = set()
+
+
+def with_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Make a typer command of a function that takes settings dataclasses, or `typer.Context`."""
+    groups = typing.get_type_hints(function)
+    groups.pop("return", None)
+    parameters = [
+        parameter
+        for group in groups.values()
+        if group is not typer.Context
+        for parameter in _parameters(group)
+    ]
+    _known.update(parameter.name for parameter in parameters)
+    repeatable = {
+        parameter.name
+        for parameter in parameters
+        if typing.get_origin(parameter.annotation.__origin__) is list
+    }
+
+    def load_config(context: typer.Context, path: Path | None) -> None:
+        if path is None:
+            return
+        values = read_config(path, _known)
+        for parameter in parameters:
+            value = values.get(parameter.name)
+            if isinstance(value, str) and parameter.name in repeatable:
+                values[parameter.name] = [value]
+            elif isinstance(value, list) and parameter.name not in repeatable:
+                raise StartupError(f"{path}: '{flag_name(parameter.name)[2:]}' takes one value")
+        context.default_map = values
+
+    def command(context: typer.Context, **values: Any) -> None:
+        function(
+            **{
+                name: context if group is typer.Context else _build(group, values)
+                for name, group in groups.items()
+            }
+        )
+
+    config = typer.Option(
+        help="A YAML file of `flag: value` lines.",
+        envvar=f"{ENV_PREFIX}CONFIG",
+        show_envvar=False,
+        callback=load_config,
+        is_eager=True,
+    )
+    everything = [
+        _keyword("context", typer.Context),
+        *parameters,
+        _keyword("config", Annotated[Path | None, config], None),
+    ]
+    command.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
+    command.__name__ = function.__name__
+    command.__doc__ = function.__doc__
+    return command
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def to_arguments(settings: Any) -> list[str]:
+    """The command line that gives these settings."""
+    arguments = []
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.metadata.get("argument"):
+            arguments.append(str(value))
+        elif value is None or value == field.default:
+            continue
+        elif isinstance(value, bool):
+            arguments.append(flag_name(field.name if value else f"no_{field.name}"))
+        else:
+            items = value if isinstance(value, list) else [value]
+            arguments += [f"{flag_name(field.name)}={item}" for item in items]
+    return arguments
+
+
+def _parameters(group: Any) -> Iterator[inspect.Parameter]:
+    types = typing.get_type_hints(group)
+    for field in dataclasses.fields(group):
+        details = dict(field.metadata)
+        declare = typer.Argument if details.pop("argument", False) else typer.Option
+        flag = declare(envvar=ENV_PREFIX + field.name.upper(), show_envvar=False, **details)
+        default: Any = inspect.Parameter.empty
+        if field.default is not dataclasses.MISSING:
+            default = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            default = field.default_factory()
+        yield _keyword(field.name, Annotated[types[field.name], flag], default)
+
+
+def _build(group: Any, values: dict[str, Any]) -> Any:
+    given = {field.name: values[field.name] for field in dataclasses.fields(group)}
+    return group(**{name: value for name, value in given.items() if value is not None})
+
+
+def _keyword(
+    name: str, annotation: Any, default: Any = inspect.Parameter.empty
+) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, annotation=annotation, default=default)

@@ -1,0 +1,1 @@
+"""The decode service: obtains the KV of a prompt and generates from it."""

@@ -1,0 +1,1 @@
+"""Scheduling, the paged cache, models, kernels and sampling."""

@@ -1,0 +1,1 @@
+"""Moves pages between processes with NIXL, under leases."""

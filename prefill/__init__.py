@@ -1,0 +1,1 @@
+"""The prefill service: computes KV and leases it out."""

@@ -1,0 +1,1 @@
+"""The OpenAI HTTP API, all handling of text, and placement."""

@@ -1,0 +1,18 @@
+"""Failures that reach a person."""
+
+
+class StartupError(Exception):
+    """A command cannot run. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """A request cannot be served. Carries the parts of an OpenAI error body."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.param = param
+        self.code = code
