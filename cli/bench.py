@@ -1,5 +1,55 @@
-"""`warmturn bench`."""
+"""`warmturn bench`. The bench itself is imported late, as every warmturn process loads this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
-app = typer.Typer(help="Measure any OpenAI-compatible server.")
+from ..bench.errors import BenchError
+from ..bench.settings import (
+    CompareSettings,
+    LoadSettings,
+    OutputSettings,
+    ServerSettings,
+    Settings,
+    WorkloadSettings,
+)
+from ..wire.errors import StartupError
+from .flags import with_flags
+
+app = typer.Typer(subcommand_metavar="[compare A.json B.json]")
+
+
+@app.callback(invoke_without_command=True)
+@with_flags
+def bench(
+    context: typer.Context,
+    server: ServerSettings,
+    workload: WorkloadSettings,
+    load: LoadSettings,
+    output: OutputSettings,
+) -> None:
+    """Measure any OpenAI-compatible server."""
+    if context.invoked_subcommand is None:
+        from ..bench import commands
+
+        with _one_line_errors():
+            commands.bench(Settings(server, workload, load, output))
+
+
+@app.command()
+@with_flags
+def compare(settings: CompareSettings) -> None:
+    """Set the results of runs side by side."""
+    from ..bench import commands
+
+    with _one_line_errors():
+        commands.compare(settings)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except BenchError as error:
+        raise StartupError(str(error)) from error

@@ -1,0 +1,225 @@
+"""Talks HTTP to the server under test."""
+
+import asyncio
+import json
+import re
+import time
+from types import TracebackType
+from typing import Any, Self
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from .dialogue import Request
+from .errors import BenchError
+from .reply import Reply, error_message
+from .settings import ServerSettings
+
+# Shorter than servers' idle limits (5 s in uvicorn and llama-server): reusing a connection just as
+# the server closes it would show as a failure that no user would see.
+_KEEP_ALIVE_SECONDS = 2.0
+_LISTING_SECONDS = 30.0
+_ERROR_BYTES = 1 << 14
+# What a strict server may refuse, and a run can do without.
+_OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "max_tokens")
+
+
+def parse_url(text: str) -> URL:
+    """The server's root, from however much of an API address was pasted."""
+    try:
+        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
+    except ValueError as error:
+        raise BenchError(f"--url is not an address: {error}") from error
+    if url.scheme not in ("http", "https") or not url.host:
+        raise BenchError("--url must look like http://HOST:PORT")
+    root = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url.path, count=1)
+    return url.with_path(root).with_query(url.query)
+
+
+def public_url(text: str) -> str:
+    """The address without the parts that may hold a key."""
+    return str(parse_url(text).with_user(None).with_query(None)).rstrip("/")
+
+
+class Client:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._root = parse_url(settings.url)
+        self._headers = _parse_headers(settings)
+        if self._root.user and "authorization" in self._headers:
+            raise BenchError("--url holds a user name, so it cannot be used with an API key")
+        self._extra_body = _parse_extra_body(settings.extra_body)
+        self.address = public_url(settings.url)
+        self.model = settings.served_model_name or settings.model
+        self.context_limit = settings.max_model_len
+        self.refused_fields: list[str] = []
+        self.streams = 0
+        self.peak_streams = 0
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            # aiohttp's defaults would cap connections at 100 and a request at five minutes.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None),
+            # A balancer's cookie would send every simulated user to one replica.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers=self._headers,
+        )
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self._session.close()
+
+    async def discover(self) -> None:
+        """Learn the model's name and context length, if the server lists them."""
+        try:
+            async with (
+                asyncio.timeout(_LISTING_SECONDS),
+                self._session.get(self._url("/v1/models"), allow_redirects=False) as response,
+            ):
+                body = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise BenchError(f"cannot reach {self.address}: {_describe(error)}") from error
+        if response.status == 401:
+            raise BenchError(f"{self.address} answers HTTP 401: check --api-key")
+        try:
+            models = {str(model["id"]): model for model in orjson.loads(body)["data"]}
+            self.model = self.model or next(iter(models))
+            listed = models[self.model]
+            # The second is llama-server's.
+            limit = listed.get("max_model_len") or listed["meta"]["n_ctx"]
+            self.context_limit = self.context_limit or int(limit)
+        except (ValueError, TypeError, KeyError, StopIteration):
+            return
+
+    async def negotiate(self, request: Request) -> Reply:
+        """Send a request, giving up the optional fields that the server turns out to refuse."""
+        before = list(self.refused_fields)
+        first = reply = await self.send(request, Reply())
+        while reply.status in (400, 422):
+            left = [name for name in _OPTIONAL_FIELDS if name not in self.refused_fields]
+            if not left:
+                self.refused_fields = before
+                return first
+            named = [name for name in left if name in (reply.error_detail or "")]
+            self.refused_fields.append((named or left)[0])
+            reply = await self.send(request, Reply())
+        return reply
+
+    def forces_length(self, request: Request) -> bool:
+        wanted = request.fixed_length and self._settings.ignore_eos
+        return wanted and "ignore_eos" not in self.refused_fields
+
+    async def send(self, request: Request, reply: Reply) -> Reply:
+        """Fills in `reply`, so that a caller who is cancelled keeps what had arrived."""
+        payload = self._encode(request)
+        reply.sent = time.perf_counter()
+        try:
+            async with (
+                asyncio.timeout(self._settings.request_timeout),
+                self._session.post(
+                    self._url(request.endpoint), data=payload, allow_redirects=False
+                ) as response,
+            ):
+                await self._read(response, reply)
+        except aiohttp.ClientConnectorError as error:
+            reply.fail("connect", _describe(error))
+        except TimeoutError:
+            reply.fail("timeout", f"not finished after {self._settings.request_timeout:g} s")
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            reply.fail("disconnected", _describe(error))
+        except asyncio.CancelledError:
+            reply.fail("interrupted", "still running when the run was stopped")
+            raise
+        finally:
+            reply.ended = time.perf_counter()
+        return reply
+
+    async def _read(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
+        reply.status = response.status
+        reply.route = _header(response, "x-warmturn-route")
+        reply.decode_worker = _header(response, "x-warmturn-decode")
+        if response.status != 200 or response.content_type in ("application/json", "text/html"):
+            message = error_message(await _read_start(response))
+            cause = "not_a_stream" if response.status == 200 else f"http_{response.status}"
+            reply.fail(cause, message or response.reason or "")
+            return
+        self.streams += 1
+        self.peak_streams = max(self.peak_streams, self.streams)
+        try:
+            while reply.error is None and (data := await response.content.readany()):
+                reply.feed(data, time.perf_counter())
+        finally:
+            self.streams -= 1
+        reply.close(time.perf_counter())
+
+    def _url(self, path: str) -> URL:
+        root = self._root
+        return root.with_path(root.path.rstrip("/") + path).with_query(root.query)
+
+    def _encode(self, request: Request) -> bytes:
+        body = request.body | {"stream": True, "stream_options": {"include_usage": True}}
+        if self.model is not None:
+            body["model"] = self.model
+        if self._settings.temperature is not None:
+            body["temperature"] = self._settings.temperature
+        if self.forces_length(request):
+            body["ignore_eos"] = True
+        if "stream_options" in self.refused_fields:
+            del body["stream_options"]
+        if "max_tokens" in self.refused_fields and "max_tokens" in body:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+        body |= self._extra_body
+        try:
+            return orjson.dumps(body)
+        except TypeError:
+            # Scraped chats hold halves of surrogate pairs, which only the standard encoder takes.
+            return json.dumps(body).encode()
+
+
+async def _read_start(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(_ERROR_BYTES)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+def _header(response: aiohttp.ClientResponse, name: str) -> str | None:
+    value = response.headers.get(name)
+    return value and value.encode(errors="replace").decode()
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):  # its text would repeat the whole URL
+        return " ".join(error.message.split())
+    return str(error) or ("no answer in time" if isinstance(error, TimeoutError) else repr(error))
+
+
+def _parse_headers(settings: ServerSettings) -> dict[str, str]:
+    # A compressor would hold chunks back.
+    headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    if settings.api_key:
+        if not settings.api_key.strip().isprintable():
+            raise BenchError("--api-key holds a line break or another control character")
+        headers["authorization"] = f"Bearer {settings.api_key.strip()}"
+    for text in settings.header:
+        match = re.fullmatch(r"([A-Za-z0-9_-]+)[=:]\s*(.*)", text.strip())
+        if not match or not match[2].isprintable():
+            raise BenchError("--header must look like NAME=VALUE")
+        headers[match[1].lower()] = match[2]
+    return headers
+
+
+def _parse_extra_body(text: str | None) -> dict[str, Any]:
+    try:
+        extra = orjson.loads(text or "{}")
+    except ValueError as error:
+        raise BenchError(f"--extra-body is not valid JSON: {error}") from error
+    if not isinstance(extra, dict):
+        raise BenchError('--extra-body must be a JSON object, as in {"top_k": 20}')
+    if extra.get("stream", True) is not True:
+        raise BenchError("--extra-body cannot turn streaming off: tokens are timed as they arrive")
+    return extra

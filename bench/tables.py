@@ -1,0 +1,163 @@
+"""Lays results out as tables of text, which the terminal and the HTML report both show."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .plan import Plan
+from .result import Result, Statistics, Summary, Sweep
+
+_NOTHING = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return _NOTHING
+    if isinstance(value, int) or abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if abs(value) >= 0.001 else "0"
+
+
+def _percent(share: float | None) -> float | None:
+    return None if share is None else 100.0 * share
+
+
+def _totals(summary: Summary) -> dict[str, float | None]:
+    turns = summary.later_turn_ttft_ms.count > 0
+    totals: dict[str, float | None] = {
+        "Requests": summary.requests,
+        "Succeeded": summary.succeeded,
+        "Failed": summary.failed,
+        "Turns abandoned": summary.abandoned or None,
+        "Duration (s)": summary.duration_s,
+        "Requests/s": summary.requests_per_s,
+        "Prompt tokens/s": summary.prompt_tokens_per_s,
+        "Output tokens/s": summary.output_tokens_per_s,
+        "Conversations/min": summary.conversations_per_minute if turns else None,
+        "Goodput (requests/s)": summary.goodput_per_s,
+        "Within targets (%)": _percent(summary.attainment),
+        "Cache hit rate (%)": _percent(summary.cache_hit_rate),
+        "  first turns (%)": _percent(summary.first_turn_cache_hit_rate) if turns else None,
+        "  later turns (%)": _percent(summary.later_turn_cache_hit_rate),
+    }
+    for route, count in sorted(summary.routes.items()):
+        totals[f"Route {route}"] = count
+        if turns:
+            totals[f"  {route}, later turns"] = summary.later_turn_routes.get(route, 0)
+    return totals | {f"Calls of {name}": n for name, n in sorted(summary.tool_calls.items())}
+
+
+def _latencies(summary: Summary) -> dict[str, Statistics]:
+    turns = summary.later_turn_ttft_ms.count > 0
+    latencies = {
+        "TTFT (ms)": summary.ttft_ms,
+        "First-turn TTFT (ms)": summary.first_turn_ttft_ms if turns else Statistics(),
+        "Later-turn TTFT (ms)": summary.later_turn_ttft_ms,
+        "TPOT (ms)": summary.tpot_ms,
+        "Inter-token gap (ms)": summary.itl_ms,
+        "Whole request (ms)": summary.e2el_ms,
+        "Conversation (s)": summary.conversation_s if turns else Statistics(),
+        "Wait behind the cap (ms)": summary.queue_ms if summary.queue_ms.max else Statistics(),
+    }
+    return {name: statistics for name, statistics in latencies.items() if statistics.count}
+
+
+def _spread(title: str, rows: dict[str, Statistics]) -> Table:
+    return Table(
+        [title, "mean", "p50", "p90", "p99", "max"],
+        [
+            [name, *map(number, (row.mean, row.p50, row.p90, row.p99, row.max))]
+            for name, row in rows.items()
+            if row.count
+        ],
+    )
+
+
+def _side_by_side(header: list[str], columns: Sequence[dict[str, float | None]]) -> Table:
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [
+        [name, *(number(column.get(name)) for column in columns)]
+        for name in names
+        if any(column.get(name) is not None for column in columns)
+    ]
+    return Table(header, rows)
+
+
+def result_tables(result: Result) -> list[Table]:
+    lag = {"Client send lag (ms)": result.send_lag_ms, "Client loop lag (ms)": result.loop_lag_ms}
+    summaries: dict[str, Summary] = {result.workload: result}
+    tables = [_spread("Latency", _latencies(result) | lag)]
+    if result.background:
+        summaries["background"] = result.background
+        tables.append(_spread("Background latency", _latencies(result.background)))
+    totals = _side_by_side(["Totals", *summaries], [_totals(item) for item in summaries.values()])
+    sweep = [_sweep_table(result.sweep)] if result.sweep else []
+    return [table for table in (*sweep, totals, *tables) if table.rows]
+
+
+def _sweep_table(sweep: Sweep) -> Table:
+    rows = []
+    for step in sorted(sweep.steps, key=lambda step: step.request_rate):
+        share = _percent(step.attainment)
+        figures = (step.request_rate, step.requests, step.ttft_ms.p90, step.tpot_ms.p90, share)
+        rows.append([*map(number, figures), "pass" if step.passed else "fail"])
+    return Table(["Rate", "requests", "TTFT p90", "TPOT p90", "within targets (%)", ""], rows)
+
+
+def comparison_tables(runs: dict[str, Result]) -> list[Table]:
+    def latencies(summary: Summary) -> dict[str, float | None]:
+        return {
+            f"{name} {figure}": getattr(statistics, figure)
+            for name, statistics in _latencies(summary).items()
+            for figure in ("mean", "p50", "p99")
+        }
+
+    def totals(run: Result) -> dict[str, float | None]:
+        return {"Highest rate (/s)": run.sweep.highest_rate if run.sweep else None} | _totals(run)
+
+    def background(run: Result) -> dict[str, float | None]:
+        return _totals(run.background) | latencies(run.background) if run.background else {}
+
+    parts: dict[str, Callable[[Result], dict[str, float | None]]]
+    parts = {"Totals": totals, "Latency": latencies, "Background": background}
+    tables = []
+    for title, part in parts.items():
+        columns = [part(run) for run in runs.values()]
+        table = _side_by_side([title, *runs], columns)
+        for row in table.rows:
+            baseline = columns[0].get(row[0])
+            for index, column in enumerate(columns[1:], 2):
+                if baseline and (value := column.get(row[0])) is not None:
+                    row[index] += f" ({value / baseline:.2f}x)"
+        tables.append(table)
+    return [table for table in tables if table.rows]
+
+
+def plan_tables(plan: Plan) -> Iterator[Table]:
+    def total(lengths: Statistics) -> int | None:
+        return None if lengths.mean is None else round(lengths.mean * lengths.count)
+
+    totals: dict[str, float | None] = {
+        "Conversations": plan.conversations,
+        "Requests": plan.requests,
+        "Records skipped": sum(skipped.count for skipped in plan.skipped),
+        "Prompt tokens": total(plan.prompt_tokens),
+        "Output tokens": total(plan.output_tokens),
+    }
+    table = _side_by_side(["Would send", ""], [totals])
+    if plan.last_arrival is not None:
+        table.rows.append(["Last arrival (s)", f"{plan.last_arrival:,.3f}"])
+    yield table
+    yield _spread(
+        "Each request",
+        {
+            "Prompt tokens": plan.prompt_tokens,
+            "Output tokens": plan.output_tokens,
+            "Think or tool time (s)": plan.pause_seconds,
+        },
+    )

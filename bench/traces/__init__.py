@@ -1,0 +1,1 @@
+"""Reads trace files, one record at a time."""

@@ -1,0 +1,141 @@
+"""Chooses the conversations of a run, when each arrives, and where the run ends."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .conversation import Conversation
+from .errors import BenchError
+from .generated import generate
+from .presets import DEFAULTS, Shape, choose_shape
+from .result import Skipped
+from .settings import COMPLETIONS, LoadSettings, Settings, WorkloadSettings, flag
+from .traces.trace import Trace
+
+_ONE_TURN_FLAGS = ("input_len", "output_len", "prefix_len", "random_range_ratio")
+_TURN_FLAGS = (*_ONE_TURN_FLAGS, "preset", "turns", "later_input_len", "later_output_len")
+_FLAGS = {
+    "random": _ONE_TURN_FLAGS,
+    "chat": (*_TURN_FLAGS, "think_time"),
+    "agent": (*_TURN_FLAGS, "tool"),
+}
+
+
+class Workload:
+    """Each call of `conversations` gives the same ones, from the start."""
+
+    def __init__(self, settings: Settings, context_limit: int | None = None) -> None:
+        self._settings = workload = settings.workload
+        self._load = load = settings.load
+        self._context_limit = context_limit
+        self._trace = None if workload.workload in DEFAULTS else Trace(workload, context_limit)
+        self._shape = Shape() if self._trace else choose_shape(workload)
+        self.name = self._trace.layout.name if self._trace else workload.workload
+        self._check(settings)
+
+        has_times = self._trace is not None and self._trace.layout.timed
+        self._trace_times = has_times and not load.ignore_timestamps and load.request_rate is None
+        self.open_loop = self._trace_times or load.request_rate is not None
+        self.concurrency = load.max_concurrency or (None if self.open_loop else self._shape.users)
+        counted = self._trace or load.max_requests or load.conversations
+        # Only the clock ends such a run, so its size is not known beforehand.
+        self.endless = not counted and load.duration is not None and not self.open_loop
+        self._count = load.conversations if counted or load.duration else self._shape.conversations
+        if load.request_rate == math.inf and not counted and load.duration:
+            raise BenchError("--request-rate inf needs --max-requests or --conversations")
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return list(self._trace.skipped.values()) if self._trace else []
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self._shape.tools)
+
+    def describe_load(self) -> str:
+        rate, burstiness = self._load.request_rate, self._load.burstiness
+        if not self.open_loop:
+            return f"closed loop, {self.concurrency} at once"
+        if rate is None:
+            arrivals = "the trace's times"
+        elif rate == math.inf:
+            arrivals = "all at once"
+        else:
+            kind = {1.0: "Poisson", math.inf: "even"}.get(burstiness, f"burstiness {burstiness:g}")
+            arrivals = f"{rate:.4g} a second, {kind}"
+        cap = f", at most {self.concurrency} at once" if self.concurrency else ""
+        return f"open loop, {arrivals}{cap}"
+
+    def conversations(self) -> Iterator[Conversation]:
+        if self._trace:
+            stream = self._trace.conversations(timed=self._trace_times)
+        else:
+            stream = map(self._must_fit, generate(self._shape, self._settings))
+        if self._trace_times:
+            scale = self._settings.time_scale
+            stream = (replace(item, arrival=(item.arrival or 0) * scale) for item in stream)
+        elif self._load.request_rate is not None:
+            seed = f"{self._settings.seed}/arrivals"
+            stream = _arriving(stream, self._load.request_rate, self._load.burstiness, seed)
+        return _limited(itertools.islice(stream, self._count), self._load)
+
+    def background(self) -> Iterator[Conversation]:
+        load = self._load
+        if not load.background_rate:
+            return iter(())
+        shape = Shape(input_len=load.background_input_len, output_len=load.background_output_len)
+        stream = generate(shape, WorkloadSettings(), "background")
+        seed = f"{self._settings.seed}/background"
+        return _arriving(map(self._must_fit, stream), load.background_rate, 1.0, seed)
+
+    def warm_up(self) -> Iterator[Conversation]:
+        """Short prompts that ask the server for the same features as the run will."""
+        shape = Shape(input_len=32, output_len=8, turns=2, tools=self._shape.tools)
+        stream = generate(shape, WorkloadSettings(), "warm-up")
+        return itertools.islice(stream, self._load.num_warmups)
+
+    def _check(self, settings: Settings) -> None:
+        usable = self._trace.layout.flags if self._trace else _FLAGS[self.name]
+        for name in sorted({*itertools.chain(*_FLAGS.values())} - {*usable}):
+            if getattr(self._settings, name) not in (None, []):
+                raise BenchError(f"{flag(name)} does not apply to the {self.name} workload")
+        needs_chat = self.has_tools and self._settings.tool_choice != "text"
+        if needs_chat and settings.server.endpoint == COMPLETIONS:
+            raise BenchError(f"{COMPLETIONS} has no tool calls: add --tool-choice text")
+
+    def _must_fit(self, conversation: Conversation) -> Conversation:
+        needed = conversation.context_needed()
+        if self._context_limit is not None and needed > self._context_limit:
+            raise BenchError(
+                f"a conversation needs about {needed} tokens and the context holds "
+                f"{self._context_limit}: lower the lengths or --turns, or set --max-model-len"
+            )
+        return conversation
+
+
+def _arriving(
+    conversations: Iterator[Conversation], rate: float, burstiness: float, seed: str
+) -> Iterator[Conversation]:
+    """Gaps follow a gamma distribution of mean 1/rate; `burstiness` is its shape."""
+    draws = random.Random(seed)
+    time = 0.0
+    for conversation in conversations:
+        yield replace(conversation, arrival=time)
+        gap = 1.0 if burstiness == math.inf else draws.gammavariate(burstiness, 1 / burstiness)
+        time += gap / rate
+
+
+def _limited(conversations: Iterator[Conversation], load: LoadSettings) -> Iterator[Conversation]:
+    left = load.max_requests
+    for conversation in conversations:
+        if load.duration is not None and (conversation.arrival or 0) >= load.duration:
+            return
+        if left is not None and left < len(conversation.turns):
+            conversation = replace(conversation, turns=conversation.turns[:left], whole=False)
+        yield conversation
+        if left is not None:
+            left -= len(conversation.turns)
+            if not left:
+                return
