@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from .settings import ServerSettings
 # the server closes it would show as a failure that no user would see.
 _KEEP_ALIVE_SECONDS = 2.0
 _LISTING_SECONDS = 30.0
+_BODY_END_SECONDS = 0.05
 _ERROR_BYTES = 1 << 14
 # What a strict server may refuse, and a run can do without.
 _OPTIONAL_FIELDS = ("ignore_eos", "stream_options", "max_tokens")
@@ -132,10 +134,11 @@ class Client:
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             reply.fail("disconnected", _describe(error))
         except asyncio.CancelledError:
-            reply.fail("interrupted", "still running when the run was stopped")
+            if not reply.done:
+                reply.fail("interrupted", "still running when the run was stopped")
             raise
         finally:
-            reply.ended = time.perf_counter()
+            reply.ended = reply.ended or time.perf_counter()
         return reply
 
     async def _read(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
@@ -150,11 +153,16 @@ class Client:
         self.streams += 1
         self.peak_streams = max(self.peak_streams, self.streams)
         try:
-            while reply.error is None and (data := await response.content.readany()):
+            while not (reply.error or reply.done) and (data := await response.content.readany()):
                 reply.feed(data, time.perf_counter())
         finally:
             self.streams -= 1
         reply.close(time.perf_counter())
+        if reply.done and not response.content.at_eof():
+            # The reply is whole, but a connection is reused only once its body has ended.
+            with suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(_BODY_END_SECONDS):
+                    await response.content.read()
 
     def _url(self, path: str) -> URL:
         root = self._root

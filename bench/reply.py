@@ -45,6 +45,7 @@ class Reply:
     choices: int = 1
     finish_reason: str | None = None
     finished: float | None = None
+    done: bool = False
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
@@ -82,8 +83,10 @@ class Reply:
             self.fail("malformed", "a line of the stream never ends")
 
     def close(self, now: float) -> None:
-        """The body ended cleanly, which does not yet prove that the reply is whole."""
-        self.feed(b"\n\n", now)
+        """The stream ended cleanly, which does not yet prove that the reply is whole."""
+        self.ended = now
+        if not self.done:
+            self.feed(b"\n\n", now)
         if self.finish_reason is None:
             self.fail("truncated", "the stream ended without a finish_reason")
         elif self.finish_reason not in _GOOD_ENDINGS:
@@ -108,7 +111,9 @@ class Reply:
     def _dispatch(self, data: bytes, now: float) -> None:
         if self._event == b"error":
             self.fail("stream_error", error_message(data))
-        elif data.strip() not in (b"", b"[DONE]") and self._event != b"ping":
+        elif data.strip() == b"[DONE]":
+            self.done = True
+        elif data.strip() and self._event != b"ping":
             self.chunks += 1
             try:
                 chunk = orjson.loads(data)

@@ -5,10 +5,11 @@ import math
 import resource
 import secrets
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import FrameType
 
 import uvloop
 
@@ -68,7 +69,7 @@ class Run:
         """Whatever stops a run after its first request, the result holds what was measured."""
         _allow_many_connections()
         try:
-            uvloop.run(self._measure())
+            uvloop.run(self._measure_until_stopped())
         except* (asyncio.CancelledError, KeyboardInterrupt):
             self._stopped = INTERRUPTED
         except* BenchError as group:
@@ -77,20 +78,20 @@ class Run:
             raise KeyboardInterrupt if self._stopped == INTERRUPTED else BenchError(self._stopped)
         return self._result(self._latest)
 
+    async def _measure_until_stopped(self) -> None:
+        task = asyncio.create_task(self._measure())
+        with _on_stop(lambda *_: task.get_loop().call_soon_threadsafe(task.cancel)):
+            await task
+
     async def _measure(self) -> None:
-        # What `timeout`, Docker and Kubernetes send is treated as Ctrl-C is.
-        previous = signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))
-        try:
-            async with self._client:
-                with ProgressBar() as progress:
-                    await self._client.discover()
-                    await self._warm_up()
-                    if self._settings.load.sweep:
-                        await self._sweep(progress)
-                    else:
-                        await self._step(self._settings, self._salt, progress)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        async with self._client:
+            with ProgressBar() as progress:
+                await self._client.discover()
+                await self._warm_up()
+                if self._settings.load.sweep:
+                    await self._sweep(progress)
+                else:
+                    await self._step(self._settings, self._salt, progress)
 
     async def _warm_up(self) -> None:
         wording = Wording(secrets.token_hex(6))
@@ -110,7 +111,9 @@ class Run:
 
     async def _step(self, settings: Settings, salt: str, progress: ProgressBar) -> Measurement:
         workload = Workload(settings, self._client.context_limit)
-        plan = make_plan(workload, settings.workload.time_scale)
+        # Reading a large trace never yields to the loop, so cancelling would not stop it.
+        with _on_stop(_cancel_now):
+            plan = make_plan(workload, settings.workload.time_scale)
         driver = Driver(self._client, workload, settings, salt, len(self._steps), self._keep)
         total = None if workload.endless else plan.requests
         title = f"{workload.name}, {workload.describe_load()}"
@@ -152,6 +155,21 @@ class Run:
             settings=describe_settings(self._settings),
             hardware=describe_hardware(),
         )
+
+
+@contextmanager
+def _on_stop(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    """Handle Ctrl-C, and the SIGTERM that `timeout`, Docker and Kubernetes send."""
+    previous = {stop: signal.signal(stop, handler) for stop in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for stop, restored in previous.items():
+            signal.signal(stop, restored)
+
+
+def _cancel_now(*_: object) -> None:
+    raise asyncio.CancelledError
 
 
 def _first_leaf(error: BaseException) -> BaseException:
