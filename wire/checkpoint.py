@@ -1,0 +1,102 @@
+"""Finds a checkpoint, in a folder or on the Hugging Face hub, and reads its JSON files."""
+
+import hashlib
+import json
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import StartupError
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    _INDEX,
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights are fetched apart from the rest, so a model is refused before its long download."""
+
+    name: str
+    folder: Path
+    on_hub: bool
+    config: dict[str, Any]
+
+    @classmethod
+    def find(cls, model: str) -> "Checkpoint":
+        folder = Path(model).expanduser()
+        on_hub = not folder.is_dir()
+        if on_hub:
+            if folder.exists():
+                raise StartupError(f"{model} is a file; give the checkpoint's folder")
+            if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
+                raise StartupError(f"there is no folder '{model}'")
+            folder = _download(model, _SMALL_FILES, revision=None, progress=False)
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{model} has no config.json; it is not a Hugging Face checkpoint")
+        return cls(model, folder, on_hub, _read_json(folder / "config.json"))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's contents, or nothing if the checkpoint has no such file."""
+        path = self.folder / name
+        return _read_json(path) if path.is_file() else {}
+
+    def config_digest(self) -> str:
+        incidental = {"_name_or_path", "transformers_version"}
+        config = {key: value for key, value in self.config.items() if key not in incidental}
+        return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        weight_map = self.read_json(_INDEX).get("weight_map") or {"": "model.safetensors"}
+        if not isinstance(weight_map, dict):
+            raise StartupError(f"{self.folder / _INDEX}: weight_map is not an object")
+        names = sorted({str(name) for name in weight_map.values()})
+        if self.on_hub and not all((self.folder / name).is_file() for name in names):
+            _download(self.name, names, revision=self.folder.name, progress=True)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.name} has no {name}; only safetensors weights load")
+        return [self.folder / name for name in names]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return value
+
+
+def _download(model: str, files: list[str], revision: str | None, progress: bool) -> Path:
+    # Imported here: a process that is given a folder need not pay for it.
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if progress else disable_progress_bars():
+            return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError as error:
+        raise StartupError(f"{model} is gated: accept its terms and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"'{model}' is neither a folder nor a model on Hugging Face "
+            "(for a private model, set HF_TOKEN)"
+        ) from error
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise StartupError(
+            f"'{model}' is not a folder, and it cannot be downloaded from Hugging Face: {cause}"
+        ) from error

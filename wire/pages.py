@@ -1,0 +1,41 @@
+"""Page hashes and KV formats: how any two processes agree that they hold the same KV."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+from . import worker_pb2 as pb
+
+PAGE_TOKENS = 16
+
+_PAGE = struct.Struct(f"<{PAGE_TOKENS}I")
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def root_hash(kv_format: pb.KvFormat, cache_salt: str) -> bytes:
+    """The parent of a sequence's first page."""
+    identity = kv_format.SerializeToString(deterministic=True)
+    return _digest(_digest(identity) + cache_salt.encode())
+
+
+def extend_chain(chain: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+    """Hash the full pages that `chain` lacks. chain[0] is the root; chain[i + 1] names page i."""
+    for start in range((len(chain) - 1) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
+        chain.append(_digest(chain[-1] + _PAGE.pack(*tokens[start : start + PAGE_TOKENS])))
+    return chain
+
+
+def format_difference(prefill: pb.KvFormat, decode: pb.KvFormat) -> str | None:
+    """Why two workers cannot exchange pages, or None if they can."""
+    for name in pb.KvFormat.DESCRIPTOR.fields_by_name:
+        first, second = getattr(prefill, name), getattr(decode, name)
+        if first != second:
+            return f"{name} is {first} on the prefill worker and {second} on the decode worker"
+    return None
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()

@@ -1,0 +1,108 @@
+"""Both ends of the Worker service in worker.proto, with types."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import grpc
+
+from . import worker_pb2 as pb
+
+if TYPE_CHECKING:
+    GenerateCall: TypeAlias = grpc.aio.StreamStreamCall[pb.Commands, pb.Outputs]
+    GenerateContext: TypeAlias = grpc.aio.ServicerContext[pb.Commands, pb.Outputs]
+    LeaseCall: TypeAlias = grpc.aio.StreamStreamCall[pb.LeaseRequest, pb.LeaseReply]
+    LeaseContext: TypeAlias = grpc.aio.ServicerContext[pb.LeaseRequest, pb.LeaseReply]
+else:
+    GenerateCall = GenerateContext = LeaseCall = LeaseContext = Any
+
+# A call fails with one of these when the other end is gone.
+CALL_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError, TimeoutError)
+
+_SERVICE = "warmturn.Worker"
+_MESSAGE_LIMIT = [("grpc.max_receive_message_length", 256 << 20)]
+_CHANNEL_OPTIONS = [
+    *_MESSAGE_LIMIT,
+    ("grpc.enable_http_proxy", 0),
+    # The defaults back off to two minutes, which would hide a restarted worker for that long.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+]
+
+
+class WorkerClient:
+    """A connection to one address. It reconnects by itself."""
+
+    def __init__(self, address: str) -> None:
+        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+    async def describe(self, seconds: float) -> pb.Report:
+        method = self._channel.unary_unary(
+            f"/{_SERVICE}/Describe", pb.Empty.SerializeToString, pb.Report.FromString
+        )
+        return await method(pb.Empty(), timeout=seconds)
+
+    def generate(self) -> GenerateCall:
+        call: GenerateCall = self._stream("Generate", pb.Commands, pb.Outputs)
+        return call
+
+    def lease(self) -> LeaseCall:
+        call: LeaseCall = self._stream("Lease", pb.LeaseRequest, pb.LeaseReply)
+        return call
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _stream(self, name: str, request: Any, reply: Any) -> Any:
+        path = f"/{_SERVICE}/{name}"
+        return self._channel.stream_stream(path, request.SerializeToString, reply.FromString)()
+
+
+Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
+
+
+def describe_handler(describe: Callable[[], pb.Report]) -> Handlers:
+    async def handle(request: pb.Empty, context: object) -> pb.Report:
+        return describe()
+
+    return {
+        "Describe": grpc.unary_unary_rpc_method_handler(
+            handle, pb.Empty.FromString, pb.Report.SerializeToString
+        )
+    }
+
+
+def generate_handler(generate: Callable[[GenerateContext], Awaitable[None]]) -> Handlers:
+    return {"Generate": _stream_handler(generate, pb.Commands, pb.Outputs)}
+
+
+def lease_handler(lease: Callable[[LeaseContext], Awaitable[None]]) -> Handlers:
+    return {"Lease": _stream_handler(lease, pb.LeaseRequest, pb.LeaseReply)}
+
+
+def _stream_handler(
+    function: Callable[[Any], Awaitable[None]], request: Any, reply: Any
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def handle(requests: object, context: object) -> None:
+        await function(context)
+
+    return grpc.stream_stream_rpc_method_handler(
+        handle, request.FromString, reply.SerializeToString
+    )
+
+
+def new_server(handlers: Handlers) -> grpc.aio.Server:
+    # With port reuse, gRPC's default, two workers could share a port without either noticing.
+    server = grpc.aio.server(options=[*_MESSAGE_LIMIT, ("grpc.so_reuseport", 0)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
+    return server
+
+
+def describe_error(error: BaseException) -> str:
+    """One short line for a failed call."""
+    if isinstance(error, grpc.aio.AioRpcError):
+        if error.code() is grpc.StatusCode.UNAVAILABLE:
+            return "no connection"
+        return error.details() or error.code().name
+    return "no answer in time" if isinstance(error, TimeoutError) else str(error) or repr(error)

@@ -1,0 +1,68 @@
+"""Every setting of the servers. Each field is a flag, an environment variable and a config key."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+FloatType = Literal["auto", "float16", "bfloat16", "float32"]
+Routing = Literal["ppd", "pd", "local"]
+
+
+def _flag(default: Any, description: str, **details: Any) -> Any:
+    return field(default=default, metadata={"help": description, **details})
+
+
+@dataclass(frozen=True)
+class CommonSettings:
+    model: str = _flag(DEFAULT_MODEL, "A Hugging Face name or a folder.", argument=True)
+    host: str = _flag("127.0.0.1", "The address to listen on.")
+    port: int = _flag(8000, "The port to listen on; 0 picks a free one.", min=0, max=65535)
+    max_model_len: int | None = _flag(
+        None, "The longest sequence. Default: the model's, or what the KV pool holds.", min=2
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "What to log.")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: Literal["auto", "cpu"] = _flag("auto", "Where the model runs.")
+    backend: Literal["auto", "cpu", "reference"] = _flag(
+        "auto", "Kernels: the C++ extension, or plain torch. Default: cpu, if it was built."
+    )
+    dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
+    kv_cache_dtype: FloatType = _flag("auto", "How KV is stored. Default: float16.")
+    kv_tokens: int | None = _flag(
+        None, "The size of each worker's KV pool. Default: what fits, up to 2 GiB.", min=16
+    )
+    threads: int | None = _flag(
+        None, "Compute threads in each worker. Default: one for each core.", min=1, max=256
+    )
+    max_num_batched_tokens: int = _flag(512, "The most tokens in one step.", min=1, max=65536)
+    max_num_seqs: int = _flag(256, "The most sequences that a worker runs at once.", min=1)
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    served_model_name: str | None = _flag(None, "The model's name in the API. Default: MODEL.")
+    api_key: str | None = _flag(None, "Require this bearer token, except for the probes.")
+    chat_template: str | None = _flag(None, "A Jinja file to use as the chat template.")
+    routing: Routing = _flag("ppd", "When prompts go through a prefill worker.")
+
+
+@dataclass(frozen=True)
+class PoolAddresses:
+    prefill_at: list[str] = field(
+        default_factory=list,
+        metadata={"help": "A prefill worker. Repeatable.", "metavar": "HOST:PORT"},
+    )
+    decode_at: list[str] = field(
+        default_factory=list,
+        metadata={"help": "A decode worker. Repeatable.", "metavar": "HOST:PORT"},
+    )
+
+
+@dataclass(frozen=True)
+class PoolSizes:
+    prefill: int = _flag(1, "How many prefill workers to start.", min=0)
+    decode: int = _flag(1, "How many decode workers to start.", min=1)
