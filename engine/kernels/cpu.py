@@ -1,0 +1,171 @@
+"""The cpu backend: encodes kernel calls for the C++ extension, in the order of operations.h."""
+
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+
+import torch
+
+from ..memory import Arena
+from . import _native
+from .interface import Batch, Kernels, Matrix, Program
+
+_OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_DEPTH = 16
+
+_Field = torch.Tensor | int | float | None
+
+
+@dataclass
+class _Recording:
+    calls: list[bytes] = field(default_factory=list)
+    # The calls hold bare addresses, so their memory must live as long as they do.
+    storages: dict[int, torch.UntypedStorage] = field(default_factory=dict)
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        usable = dict(_native.instruction_sets())
+        self._instruction_set = instruction_set or next(iter(usable))
+        self._lanes = usable[self._instruction_set]
+        self._arena = Arena()
+        self._recording: _Recording | None = None
+        self.description = f"cpu backend ({self._instruction_set}), {threads} threads"
+        _native.set_threads(threads)
+        # torch only samples here. Its own threads would spin on the cores that the kernels need.
+        torch.set_num_threads(1)
+
+    def pack(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        *,
+        gated: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        rest = iter(weights)
+        first = next(rest)
+        rows, inputs = first.shape
+        outputs, panel = rows // (2 if gated else 1), 2 * self._lanes
+        shape = (count, -(-rows // panel), -(-inputs // _DEPTH) * _DEPTH, panel)
+        data = self._arena.zeros(shape, first.dtype)
+        for target, source in zip(data, chain([first], rest), strict=True):
+            one = Matrix(target[None], outputs, inputs, gated, None)
+            self.record(partial(self._call, "pack", *_matrix(one), source, source[-outputs:]))()
+        return Matrix(data, outputs, inputs, gated, bias)
+
+    def record(self, calls: Callable[[], None]) -> Program:
+        self._recording = recording = _Recording()
+        try:
+            calls()
+        finally:
+            self._recording = None
+        return _Replay(self._instruction_set, b"".join(recording.calls), recording.storages)
+
+    def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
+        self._call("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
+
+    def norm(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+        self._call("norm", out, x, weight, *x.shape, float(eps))
+
+    def linear(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        rows = x.shape[0]
+        self._call("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
+
+    def rotate_and_store(
+        self,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        head_norms: tuple[torch.Tensor, torch.Tensor] | None,
+        eps: float,
+    ) -> None:
+        norms, heads = head_norms or (None, None), _heads(qkv, batch)
+        paging = self._paging(batch, layer)
+        self._call("rotate_and_store", qkv, heads, batch.rotation, *norms, float(eps), *paging)
+
+    def attend(
+        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+    ) -> None:
+        self._call(
+            "attend", out, qkv, _heads(qkv, batch), float(scale), *self._paging(batch, layer)
+        )
+
+    def route(
+        self, chosen: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor, renormalize: bool
+    ) -> None:
+        self._call("route", chosen, weights, logits, *logits.shape, chosen.shape[1], renormalize)
+
+    def experts(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+    ) -> None:
+        sizes = (x.shape[0], down.data.shape[0], chosen.shape[1])
+        matrices = (*_matrix(gate_up), *_matrix(down))
+        self._call("experts", out, x, chosen, weights, *sizes, *matrices, float(scale))
+
+    @staticmethod
+    def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
+        cache, (rows, head_dim) = batch.cache, batch.rotation.shape
+        page_bytes = cache.stride(0) * cache.itemsize
+        return (
+            *(cache[0, layer], _TYPES[cache.dtype], page_bytes, cache.shape[2], head_dim),
+            *(rows, batch.positions, batch.tables, batch.pages),
+        )
+
+    def _call(self, operation: str, *fields: _Field) -> None:
+        if self._recording is None:
+            raise RuntimeError("kernels can only be called while recording")
+        values: list[int | float] = []
+        for value in fields:
+            if isinstance(value, torch.Tensor):
+                if not value.is_contiguous():
+                    raise ValueError(f"{operation} needs contiguous tensors")
+                address = value.data_ptr()
+                if address not in self._recording.storages:
+                    self._recording.storages[address] = value.untyped_storage()
+                values.append(address)
+            else:
+                values.append(0 if value is None else value)
+        codes = "".join("d" if isinstance(value, float) else "q" for value in values)
+        header = (_OPERATIONS[operation], 8 * len(values))
+        self._recording.calls.append(struct.pack(f"=qq{codes}", *header, *values))
+
+
+@dataclass(frozen=True)
+class _Replay:
+    instruction_set: str
+    code: bytes
+    storages: dict[int, torch.UntypedStorage]
+
+    def __call__(self) -> None:
+        _native.run(self.instruction_set, self.code)
+
+
+def _matrix(matrix: Matrix) -> tuple[_Field, ...]:
+    data = matrix.data
+    expert_bytes = data.stride(0) * data.itemsize
+    return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, matrix.gated, expert_bytes
+
+
+def _heads(qkv: torch.Tensor, batch: Batch) -> int:
+    return qkv.shape[1] // batch.rotation.shape[1] - 2 * batch.cache.shape[2]

@@ -1,0 +1,6 @@
+// The kernels, compiled for any processor: the compiler maps 128-bit vectors to SSE2 or NEON.
+#include "operations.h"
+
+#define ISA portable
+#define LANES 4
+#include "kernels.h"

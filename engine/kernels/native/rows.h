@@ -1,0 +1,60 @@
+// Kernels that work on one row at a time: norm, and rope fused with the write to the page pool.
+
+void normalize(float* out, const float* x, const float* weight, int64_t width, double eps) {
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats value = load_up_to(x + i, width - i);
+    squares = multiply_add(value, value, squares);
+  }
+  const float scale = 1.0f / std::sqrt(sum(squares) / float(width) + float(eps));
+  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+void norm(const Norm& a) {
+  for_rows(a.rows, [&](int64_t row) {
+    normalize(a.out + row * a.width, a.x + row * a.width, a.weight, a.width, a.eps);
+  });
+}
+
+// rotation holds half cosines, then half sines.
+void rotate(float* __restrict head, const float* __restrict rotation, int64_t half) {
+  for (int64_t i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i];
+    head[i] = first * rotation[i] - second * rotation[half + i];
+    head[half + i] = second * rotation[i] + first * rotation[half + i];
+  }
+}
+
+// The values of one KV head in one page. Its keys follow them.
+template <class Element>
+INLINE Element* head_in_page(const Cache& cache, int64_t page, int64_t head) {
+  Element* start = reinterpret_cast<Element*>(cache.data + page * cache.page_bytes);
+  return start + head * 2 * kPageTokens * cache.head_dim;
+}
+
+void rotate_and_store(const RotateAndStore& a) {
+  const int64_t dim = a.cache.head_dim, kv_heads = a.cache.kv_heads;
+  with_type(a.cache.type, [&](auto* type) {
+    using Element = std::remove_pointer_t<decltype(type)>;
+    for_rows(a.batch.rows, [&](int64_t row) {
+      float* heads = a.qkv + row * (a.heads + 2 * kv_heads) * dim;
+      for (int64_t index = 0; index < a.heads + kv_heads; ++index) {
+        float* head = heads + index * dim;
+        const float* weight = index < a.heads ? a.query_norm : a.key_norm;
+        if (weight) normalize(head, head, weight, dim, a.eps);
+        rotate(head, a.rotation + row * dim, dim / 2);
+      }
+      const int64_t position = a.batch.positions[row], slot = position % kPageTokens;
+      const int64_t page = a.batch.pages[a.batch.tables[row] + position / kPageTokens];
+      for (int64_t head = 0; head < kv_heads; ++head) {
+        const float *key = heads + (a.heads + head) * dim, *value = key + kv_heads * dim;
+        Element* values = head_in_page<Element>(a.cache, page, head);
+        Element* keys = values + kPageTokens * dim;
+        for (int64_t i = 0; i < dim; ++i) {
+          narrow(values + slot * dim + i, value[i]);
+          narrow(keys + i * kPageTokens + slot, key[i]);
+        }
+      }
+    });
+  });
+}

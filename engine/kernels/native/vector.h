@@ -1,0 +1,173 @@
+// Vectors of LANES floats, and the few operations that differ between instruction sets.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = LANES;
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+template <class To, class From>
+INLINE To bits_as(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class Vector>
+INLINE Vector read(const void* address) {
+  Vector vector;
+  std::memcpy(&vector, address, sizeof vector);
+  return vector;
+}
+
+INLINE void store(float* address, Floats value) { std::memcpy(address, &value, sizeof value); }
+INLINE Floats select(Ints mask, Floats yes, Floats no) {
+  return Floats((mask & Ints(yes)) | (~mask & Ints(no)));
+}
+
+INLINE Words load_16_bits(const void* address) {
+  typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+  return __builtin_convertvector(read<Shorts>(address), Words);
+}
+
+#if LANES == 16
+INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE Floats load(const Half* address) { return _mm512_cvtph_ps(read<__m256i>(address)); }
+#elif LANES == 8
+INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE float largest(Floats x) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return std::max(half[0], half[1]);
+}
+INLINE Floats load(const Half* address) { return _mm256_cvtph_ps(read<__m128i>(address)); }
+#else
+INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__FP_FAST_FMAF)
+  for (int lane = 0; lane < kLanes; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+INLINE Floats larger(Floats a, Floats b) { return select(a > b, a, b); }
+INLINE float largest(Floats x) { return std::max(std::max(x[0], x[1]), std::max(x[2], x[3])); }
+// Multiplying by 2^112 moves the exponent to fp32's bias, and normalises subnormals on the way.
+INLINE Floats load(const Half* address) {
+  const Words half = load_16_bits(address);
+  const Floats magnitude = Floats((half & 0x7fff) << 13) * 0x1p112f;
+  return Floats(Words(magnitude) | (half & 0x8000) << 16);
+}
+#endif
+
+INLINE Floats load(const float* address) { return read<Floats>(address); }
+INLINE Floats load(const BFloat* address) { return Floats(load_16_bits(address) << 16); }
+
+INLINE float sum(Floats x) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+INLINE float widen(float x) { return x; }
+INLINE float widen(BFloat x) { return bits_as<float>(uint32_t(x.bits) << 16); }
+INLINE float widen(Half x) {
+  const float magnitude = bits_as<float>(uint32_t(x.bits & 0x7fff) << 13) * 0x1p112f;
+  return x.bits & 0x8000 ? -magnitude : magnitude;
+}
+
+// Narrowing rounds to nearest, ties to even. fp16 saturates: one infinity would poison a sequence.
+INLINE void narrow(float* to, float x) { *to = x; }
+INLINE void narrow(BFloat* to, float x) {
+  const uint32_t word = bits_as<uint32_t>(x);
+  to->bits = uint16_t((word + 0x7fff + (word >> 16 & 1)) >> 16);
+}
+INLINE void narrow(Half* to, float x) {
+  const float magnitude = std::min(std::fabs(x), 65504.0f);
+#if LANES > 4
+  const uint32_t half = _cvtss_sh(magnitude, _MM_FROUND_TO_NEAREST_INT);
+#else
+  const uint32_t word = bits_as<uint32_t>(magnitude);
+  // Adding 0.5 leaves a subnormal's rounded mantissa in the low bits.
+  const uint32_t half = magnitude < 0x1p-14f
+                            ? bits_as<uint32_t>(magnitude + 0.5f) - bits_as<uint32_t>(0.5f)
+                            : (word - (112u << 23) + 0xfff + (word >> 13 & 1)) >> 13;
+#endif
+  to->bits = uint16_t(half | (bits_as<uint32_t>(x) >> 16 & 0x8000));
+}
+
+// e^x to fp32 rounding for x up to 80. Below -60 it is exactly 0, which masks rely on and which
+// keeps slow subnormals out of later products.
+INLINE Floats exponential(Floats x) {
+  const Floats rounder = splat(0x1.8p23f);
+  const Floats bounded = larger(splat(-61.0f), x);
+  const Floats shifted = multiply_add(bounded, splat(1.44269504f), rounder);
+  const Floats power = shifted - rounder;
+  Floats rest = multiply_add(power, splat(-0.693359375f), bounded);  // ln 2, in two parts
+  rest = multiply_add(power, splat(2.12194440e-4f), rest);
+  Floats series = splat(1.0f / 5040);
+  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, rest, splat(term));
+  }
+  return select(x < -60.0f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+}
+
+INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// Calls function with a null pointer whose type is the element type.
+template <class Function>
+void with_type(Type type, Function function) {
+  if (type == Type::float32) function(static_cast<float*>(nullptr));
+  if (type == Type::float16) function(static_cast<Half*>(nullptr));
+  if (type == Type::bfloat16) function(static_cast<BFloat*>(nullptr));
+}
+
+// Calls function with `count`, from 1 to Most, as a compile-time constant.
+template <int Most, class Function>
+INLINE void with_constant(int64_t count, Function function) {
+  if (count == Most) {
+    function(std::integral_constant<int, Most>());
+  } else if constexpr (Most > 1) {
+    with_constant<Most - 1>(count, function);
+  }
+}
+
+template <class Function>
+void parallel(int64_t tasks, const Function& function) {
+  struct Call {
+    static void task(const void* context, int64_t task, int thread) {
+      (*static_cast<const Function*>(context))(task, thread);
+    }
+  };
+  run_tasks(tasks, Call::task, &function);
+}
+
+// Calls function(row) for each row, in tasks large enough to be worth sharing.
+template <class Function>
+void for_rows(int64_t rows, const Function& function) {
+  constexpr int64_t kTaskRows = 8;
+  parallel(divide_up(rows, kTaskRows), [&](int64_t task, int) {
+    const int64_t end = std::min(rows, (task + 1) * kTaskRows);
+    for (int64_t row = task * kTaskRows; row < end; ++row) function(row);
+  });
+}
+
+// At least `count` floats from `storage`, aligned to a cache line. It only ever grows.
+float* scratch(std::vector<float>& storage, int64_t count) {
+  if (int64_t(storage.size()) < count + 16) storage.resize(count + 16);
+  return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(storage.data()), 64));
+}

@@ -1,0 +1,148 @@
+"""The kernels in plain torch: the oracle for other backends, and the fallback."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch.nn import functional
+
+from ...wire.pages import PAGE_TOKENS, pages_for
+from .interface import Batch, Kernels, Matrix, Program
+
+# Weights are widened to fp32 this many values at a time, which bounds the extra memory.
+_SLAB_VALUES = 1 << 20
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.description = f"reference backend, {threads} threads"
+
+    def pack(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        *,
+        gated: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        data = torch.stack(list(weights))
+        return Matrix(data, data.shape[1] // (2 if gated else 1), data.shape[2], gated, bias)
+
+    def record(self, calls: Callable[[], None]) -> Program:
+        return calls
+
+    def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
+        out.copy_(matrix.data[0, ids].float() * scale)
+
+    def norm(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+
+    def linear(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        result = _multiply(x, matrix, 0) * scale
+        out.copy_(out + result if accumulate else result)
+
+    def rotate_and_store(
+        self,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        head_norms: tuple[torch.Tensor, torch.Tensor] | None,
+        eps: float,
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, batch)
+        cosines, sines = batch.rotation[:, None].chunk(2, dim=-1)
+        for index, heads in enumerate((queries, keys)):
+            if head_norms:
+                self.norm(heads, heads, head_norms[index], eps)
+            first, second = heads.chunk(2, dim=-1)
+            turned = (first * cosines - second * sines, second * cosines + first * sines)
+            heads.copy_(torch.cat(turned, dim=-1))
+        pages = batch.pages[batch.tables + batch.positions // PAGE_TOKENS]
+        limit = torch.finfo(batch.cache.dtype).max
+        for stored, new in zip(_layer_cache(batch, layer), (keys, values), strict=True):
+            stored[pages, batch.positions % PAGE_TOKENS] = new.clamp(-limit, limit).to(stored.dtype)
+
+    def attend(
+        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+    ) -> None:
+        queries = _split_heads(qkv, batch)[0]
+        tables, counts = batch.tables.unique_consecutive(return_counts=True)
+        end = 0
+        for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
+            start, end = end, end + count
+            positions = batch.positions[start:end]
+            length = int(positions[-1]) + 1
+            pages = batch.pages[table : table + pages_for(length)]
+            keys, values = (  # [1, kv_heads, length, dim]
+                stored[pages].flatten(0, 1)[None, :length].transpose(1, 2).float().contiguous()
+                for stored in _layer_cache(batch, layer)
+            )
+            result = functional.scaled_dot_product_attention(
+                queries[None, start:end].transpose(1, 2),
+                keys,
+                values,
+                attn_mask=torch.arange(length) <= positions[:, None],
+                scale=scale,
+                enable_gqa=True,
+            )
+            out[start:end] = result[0].transpose(0, 1).flatten(1)
+
+    def route(
+        self, chosen: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor, renormalize: bool
+    ) -> None:
+        best = logits.topk(chosen.shape[1])
+        chosen.copy_(best.indices)
+        shares = logits.softmax(-1).gather(1, best.indices)
+        weights.copy_(best.values.softmax(-1) if renormalize else shares)
+
+    def experts(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        scale: float,
+    ) -> None:
+        for expert in sorted(set(chosen.flatten().tolist())):
+            rows, choices = torch.where(chosen == expert)
+            result = _multiply(_multiply(x[rows], gate_up, expert), down, expert)
+            out.index_add_(0, rows, result * weights[rows, choices, None], alpha=scale)
+
+
+def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
+    slabs = matrix.data[expert].split(max(1, _SLAB_VALUES // matrix.inputs))
+    result = torch.cat([functional.linear(x, slab.float()) for slab in slabs], dim=-1)
+    if matrix.bias is not None:
+        result += matrix.bias
+    if matrix.gated:
+        gate, up = result.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+    return result
+
+
+def _split_heads(qkv: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, ...]:
+    """Views of the queries, keys and values, each [rows, heads, dim]."""
+    heads = qkv.view(len(qkv), -1, batch.rotation.shape[1])
+    kv_heads = batch.cache.shape[2]
+    return heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
+
+
+def _layer_cache(batch: Batch, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of the keys and values, each [pages, page_tokens, kv_heads, dim]."""
+    values, keys = batch.cache[:, layer].unbind(2)
+    return (
+        keys.view(*keys.shape[:2], -1, PAGE_TOKENS).permute(0, 3, 1, 2),
+        values.view(*values.shape[:2], PAGE_TOKENS, -1).transpose(1, 2),
+    )

@@ -1,0 +1,37 @@
+"""Large zeroed host buffers that take memory only as they are written."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+
+_ALIGNMENT = 128
+_REGION_BYTES = 256 << 20
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"the system refused {size >> 20} MiB") from error
+    # Every step streams through these buffers; huge pages keep that out of the TLB's way.
+    with contextlib.suppress(OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=dtype).view(shape)
+
+
+class Arena:
+    """Places buffers end to end, so that small ones share huge pages."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            self._rest = lazy_zeros((max(size, _REGION_BYTES),), torch.uint8)
+        buffer = self._rest[:size].view(dtype).view(shape)
+        self._rest = self._rest[-(-size // _ALIGNMENT) * _ALIGNMENT :]
+        return buffer

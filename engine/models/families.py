@@ -1,0 +1,160 @@
+"""The supported architectures. Each says only how it differs from Llama.
+
+The defaults here are those that transformers assumes for a key missing from config.json.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ...wire.checkpoint import Checkpoint
+from ...wire.errors import StartupError
+from .rope import read_rope
+from .spec import Config, ExpertNames, Mixture, ModelSpec
+
+_UNIMPLEMENTED_KEYS = (
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "dual_chunk_attention_config",
+    "final_logit_softcapping",
+    "llama_4_scaling",
+    "per_layer_config",
+    "use_bidirectional_attention",
+)
+
+
+def _llama(
+    config: Config, *, eps: float = 1e-6, theta: float = 1e4, head_dim: int | None = None
+) -> ModelSpec:
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = config.count("head_dim", head_dim or width // heads)
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads or head_dim % 2:
+        config.reject("num_key_value_heads must divide num_attention_heads, and head_dim be even")
+    return ModelSpec(
+        vocabulary=config.count("vocab_size"),
+        width=width,
+        inner=config.count("intermediate_size"),
+        layers=config.count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=config.number("rms_norm_eps", eps),
+        rope=read_rope(config, head_dim, theta),
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        attention_scale=head_dim**-0.5,
+    )
+
+
+def _mistral(config: Config) -> ModelSpec:
+    return _without_window(config, _llama(config), config.values.get("sliding_window", 4096))
+
+
+def _qwen2(config: Config, head_dim: int | None = None) -> ModelSpec:
+    window = config.get("use_sliding_window") and config.values.get("sliding_window", 4096)
+    return _without_window(config, _llama(config, head_dim=head_dim), window)
+
+
+def _qwen3(config: Config) -> ModelSpec:
+    return replace(_qwen2(config, head_dim=128), head_norm=True)
+
+
+def _qwen3_moe(config: Config) -> ModelSpec:
+    spec = _qwen2(config)
+    step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    expert = "mlp.experts.{}."
+    mixture = Mixture(
+        experts=config.count("num_experts", config.get("num_local_experts")),
+        top_k=config.count("num_experts_per_tok", 8),
+        inner=config.count("moe_intermediate_size"),
+        renormalize=bool(config.get("norm_topk_prob")),
+        layers=frozenset(range(step - 1, spec.layers, step)) - set(dense),
+        names=ExpertNames(
+            "mlp.gate", expert + "gate_proj", expert + "up_proj", expert + "down_proj"
+        ),
+    )
+    return replace(spec, head_norm=True, mixture=mixture)
+
+
+def _mixtral(config: Config) -> ModelSpec:
+    spec = _llama(config, eps=1e-5, theta=1e6)
+    expert = "block_sparse_moe.experts.{}."
+    names = ExpertNames("block_sparse_moe.gate", expert + "w1", expert + "w3", expert + "w2")
+    return _without_window(config, _all_experts(config, spec, names), config.get("sliding_window"))
+
+
+def _granite_moe(config: Config) -> ModelSpec:
+    block = "block_sparse_moe."
+    names = ExpertNames(
+        block + "router.layer", block + "input_linear", None, block + "output_linear"
+    )
+    return replace(
+        _all_experts(config, _llama(config), names),
+        attention_scale=config.number("attention_multiplier", 1),
+        embedding_scale=config.number("embedding_multiplier", 1),
+        residual_scale=config.number("residual_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+    )
+
+
+_FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
+    "llama": ("LlamaForCausalLM", _llama),
+    "mistral": ("MistralForCausalLM", _mistral),
+    "qwen2": ("Qwen2ForCausalLM", _qwen2),
+    "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "granitemoe": ("GraniteMoeForCausalLM", _granite_moe),
+    "mixtral": ("MixtralForCausalLM", _mixtral),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
+}
+
+
+def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+    """Raises StartupError, naming the feature, for a model that would not be computed exactly."""
+    config = Config(checkpoint.config, checkpoint.name)
+    model_type = str(config.get("model_type"))
+    architecture, read = _FAMILIES.get(model_type, (model_type, None))
+    declared = config.get("architectures") or [architecture]
+    declared = declared[0] if isinstance(declared, list) else declared
+    if read is None or declared != architecture:
+        supported = ", ".join(name for name, _ in _FAMILIES.values())
+        raise StartupError(
+            f"{checkpoint.name} is a {declared} (model_type {model_type}); "
+            f"the supported architectures are {supported}"
+        )
+    _refuse_unimplemented(config)
+    spec = read(config)
+    if spec.mixture and spec.mixture.top_k > spec.mixture.experts:
+        config.reject("num_experts_per_tok exceeds the number of experts")
+    return spec
+
+
+def _refuse_unimplemented(config: Config) -> None:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if quantization := config.get(key):
+            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+            config.refuse(f"a quantized checkpoint ({key}{f': {method}' if method else ''})")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        config.refuse(f"the activation '{config.get('hidden_act')}' (hidden_act)")
+    for kind in config.get("layer_types", []):
+        if kind == "sliding_attention":
+            config.refuse("sliding window attention (sliding_attention in layer_types)")
+        if kind != "full_attention":
+            config.refuse(f"layers of type '{kind}' (layer_types)")
+    if not config.get("is_causal", True):
+        config.refuse("bidirectional attention (is_causal)")
+    for key in _UNIMPLEMENTED_KEYS:
+        if config.get(key):
+            config.refuse(key)
+
+
+def _without_window(config: Config, spec: ModelSpec, window: Any) -> ModelSpec:
+    # A window as long as the whole context never slides.
+    if window and config.count("sliding_window", window) < spec.rope.context_length:
+        config.refuse(f"sliding window attention (sliding_window: {window})")
+    return spec
+
+
+def _all_experts(config: Config, spec: ModelSpec, names: ExpertNames) -> ModelSpec:
+    experts, top_k = config.count("num_local_experts", 8), config.count("num_experts_per_tok", 2)
+    layers = frozenset(range(spec.layers))
+    return replace(spec, mixture=Mixture(experts, top_k, spec.inner, True, layers, names))

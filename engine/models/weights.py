@@ -1,0 +1,105 @@
+"""Reads a checkpoint's tensors one at a time, checking each against the model's shape."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...wire.checkpoint import Checkpoint
+from ...wire.errors import StartupError
+
+EMBEDDINGS = "model.embed_tokens.weight"
+
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_WINDOWS, _WINDOW_BYTES = 16, 4096
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+        self._checkpoint = checkpoint
+        self._files: dict[str, Any] = {}
+        self._paths = checkpoint.weight_files()
+        for path in self._paths:
+            try:
+                # Mapped pages would count as this process's memory beside their packed copy.
+                file = safe_open(path, framework="pt", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {_diagnose(path, error)}") from error
+            self._files.update(dict.fromkeys(file.keys(), file))
+        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self.dtype: torch.dtype = (
+            self._stored_type(EMBEDDINGS) if dtype == "auto" else getattr(torch, dtype)
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def matrix(self, name: str, *shape: int) -> torch.Tensor:
+        return self._read(name, shape).to(self.dtype)
+
+    def vector(self, name: str, size: int) -> torch.Tensor:
+        return self._read(name, (size,)).float()
+
+    def check_all_read(self) -> None:
+        """A tensor that nothing reads is a feature that would be ignored."""
+        if self._unread:
+            raise StartupError(
+                f"{self._checkpoint.name} has {len(self._unread)} tensors that its architecture "
+                f"does not use, such as {min(self._unread)}"
+            )
+
+    def identity(self) -> str:
+        """A digest of the config and of every tensor, the same however the files are sharded.
+
+        A tensor over 64 KiB is sampled, so that this stays quick for any size of model.
+        """
+        digests = {}
+        for path in self._paths:
+            with path.open("rb") as file:
+                header_bytes = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(header_bytes))
+                header.pop("__metadata__", None)
+                for name, entry in header.items():
+                    start, end = entry["data_offsets"]
+                    digest = hashlib.sha256(f"{entry['dtype']} {entry['shape']}".encode())
+                    spare = max(end - start - _WINDOW_BYTES, 0)
+                    for window in range(_WINDOWS):
+                        file.seek(8 + header_bytes + start + spare * window // (_WINDOWS - 1))
+                        digest.update(file.read(min(_WINDOW_BYTES, end - start)))
+                    digests[name] = digest.hexdigest()
+        everything = json.dumps([self._checkpoint.config_digest(), digests], sort_keys=True)
+        return hashlib.sha256(everything.encode()).hexdigest()[:32]
+
+    def _stored_type(self, name: str) -> torch.dtype:
+        if name not in self._files:
+            raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
+        stored = self._files[name].get_slice(name).get_dtype()
+        if stored not in _FLOAT_TYPES:
+            raise StartupError(
+                f"{self._checkpoint.name} is a quantized checkpoint ({name} is {stored}), "
+                "which Warmturn does not implement"
+            )
+        return _FLOAT_TYPES[stored]
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        self._stored_type(name)
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self._checkpoint.name}: {name} has the shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        self._unread.discard(name)
+        return tensor
+
+
+def _diagnose(path: Path, error: Exception) -> str:
+    if isinstance(error, SafetensorError):
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                return "it is a Git LFS pointer; run `git lfs pull`"
+        return f"it is damaged or cut short ({error})"
+    return str(error)

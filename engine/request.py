@@ -1,0 +1,95 @@
+"""One sequence in the scheduler, and what the scheduler tells its owner about it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ..wire import worker_pb2 as pb
+from ..wire.pages import extend_chain
+from .step import Scores
+
+
+class State(Enum):
+    WAITING = auto()
+    RESERVED = auto()  # has its pages, and waits for another worker's KV to fill them
+    RUNNING = auto()
+    FINISHED = auto()  # keeps its pages until it is closed
+    CLOSED = auto()
+
+
+class Request:
+    """Prefill, append and decode are one case: `computed` catches up with `tokens`."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        root: bytes,
+        sampling: pb.Sampling | None = None,
+        *,
+        choice: int = 0,
+        remote: bool = False,
+    ) -> None:
+        """Without `sampling`, the request only computes the prompt's KV."""
+        self.prompt = prompt
+        self.sampling = sampling
+        self.choice = choice
+        self.remote = remote  # reserve pages for the prompt instead of computing it
+        self.state = State.WAITING
+        self.generated: list[int] = []
+        self.tokens = list(prompt)
+        self.chain = extend_chain([root], prompt)
+        self.pages: list[int] = []
+        self.computed = 0
+        self.published = 0  # full pages offered to the prefix index
+        self.cached_tokens = len(prompt)  # prompt tokens that no worker has computed for it
+        self.prompt_scores: list[Scores] = []
+
+    @property
+    def unscored(self) -> bool:
+        """Whether logprobs are still owed for prompt tokens."""
+        wanted = self.sampling is not None and self.sampling.prompt_logprobs
+        return wanted and len(self.prompt_scores) < len(self.prompt) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache: logits need their token to be computed."""
+        if self.unscored:
+            return len(self.prompt_scores)
+        return len(self.tokens) - (self.sampling is not None)
+
+    def accept(self, token: int) -> None:
+        self.generated.append(token)
+        self.tokens.append(token)
+        extend_chain(self.chain, self.tokens)
+
+    def finish_reason(self) -> str:
+        """Asked when every token but the newly accepted ones is computed. Empty to go on."""
+        if self.sampling is None:
+            return "length"
+        if self.generated and self.generated[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.generated) >= self.sampling.max_tokens else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    """The pages are ready to be filled. Answer with `Scheduler.resume`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Revoked:
+    """The reservation was preempted. The request will be computed here instead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    finish: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    message: str
+
+
+Event = Reserved | Revoked | Progress | Failed

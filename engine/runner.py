@@ -1,0 +1,121 @@
+"""Executes a plan: fills the input buffers, runs the model, and samples."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+
+from ..wire.pages import PAGE_TOKENS, pages_for
+from . import sampler
+from .kernels.interface import Batch, Kernels, Program
+from .memory import lazy_zeros
+from .models.decoder import Decoder
+from .models.layers import Activations
+from .step import Chunk, Plan, Result
+
+# Logits are large, so they are made this many rows at a time.
+_LOGIT_ROWS = 48
+_RECORDED_SHAPES = 128
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Decoder,
+        kernels: Kernels,
+        *,
+        pages: int,
+        kv_dtype: torch.dtype,
+        max_tokens: int,
+        max_sequences: int,
+        max_length: int,
+    ) -> None:
+        spec = model.spec
+        self._model, self._kernels = model, kernels
+        self.cache = lazy_zeros(
+            (pages, spec.layers, spec.kv_heads, 2, PAGE_TOKENS * spec.head_dim), kv_dtype
+        )
+        self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
+        self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
+        self._rotation = torch.empty(max_tokens, spec.head_dim)
+        self._frequencies = torch.tensor(spec.rope.frequencies)
+        self._activations = Activations.allocate(spec, max_tokens)
+        self._states = torch.empty(_LOGIT_ROWS, spec.width)
+        self._logits = torch.empty(_LOGIT_ROWS, spec.vocabulary)
+        self._forward = lru_cache(_RECORDED_SHAPES)(self._record_forward)
+        self._head = lru_cache(_LOGIT_ROWS)(self._record_head)
+
+    @torch.no_grad()
+    def execute(self, plan: Plan) -> list[Result]:
+        for source, target in plan.copies:
+            self.cache[target] = self.cache[source]
+        results = [Result() for _ in plan.chunks]
+        wanted = list(_wanted_rows(plan.chunks))
+        if rows := self._fill_inputs(plan.chunks):
+            self._forward(rows, not wanted)()
+        all_logits = self._logits_of([row for row, _, _ in wanted])
+        for (_, index, token), logits in zip(wanted, all_logits, strict=True):
+            _use_logits(logits, plan.chunks[index], token, results[index])
+        return results
+
+    def _fill_inputs(self, chunks: list[Chunk]) -> int:
+        ids: list[int] = []
+        positions: list[int] = []
+        tables: list[int] = []
+        pages: list[int] = []
+        for chunk in chunks:
+            if chunk.tokens:
+                ids += chunk.tokens
+                positions += range(chunk.start, chunk.start + len(chunk.tokens))
+                tables += [len(pages)] * len(chunk.tokens)
+                pages += chunk.pages
+        rows = len(ids)
+        self._rows.numpy()[:, :rows] = (ids, positions, tables)
+        self._pages.numpy()[: len(pages)] = pages
+        angles = self._rows[1, :rows, None] * self._frequencies
+        rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
+        torch.mul(rotation, self._model.spec.rope.magnitude, out=self._rotation[:rows])
+        return rows
+
+    def _logits_of(self, rows: list[int]) -> Iterator[torch.Tensor]:
+        """Each row's logits, valid until the next are asked for."""
+        for start in range(0, len(rows), _LOGIT_ROWS):
+            part = rows[start : start + _LOGIT_ROWS]
+            self._states[: len(part)] = self._activations.residual[part]
+            self._head(len(part))()
+            yield from self._logits[: len(part)]
+
+    def _record_forward(self, rows: int, kv_only: bool) -> Program:
+        ids, positions, tables = self._rows[:, :rows]
+        batch = Batch(ids, positions, tables, self._pages, self._rotation[:rows], self.cache)
+        activations = self._activations.first(rows)
+        return self._kernels.record(lambda: self._model.forward(activations, batch, kv_only))
+
+    def _record_head(self, rows: int) -> Program:
+        logits, states = self._logits[:rows], self._states[:rows]
+        return self._kernels.record(lambda: self._model.logits(logits, states))
+
+
+def _wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
+    """The rows whose logits are needed: (row, chunk, the token to score or None to sample)."""
+    first_row = 0
+    for index, chunk in enumerate(chunks):
+        if chunk.targets:
+            row = first_row + chunk.targets.start - chunk.start
+            yield from ((row + i, index, token) for i, token in enumerate(chunk.targets.tokens))
+        first_row += len(chunk.tokens)
+        if chunk.draw:
+            yield first_row - 1, index, None
+
+
+def _use_logits(logits: torch.Tensor, chunk: Chunk, target: int | None, result: Result) -> None:
+    if not math.isfinite(logits.sum()):
+        result.error = "the model's logits are not finite; its weights may be damaged"
+    elif chunk.targets and target is not None:
+        result.target_scores.append(sampler.score(logits, target, chunk.targets.alternatives))
+    elif chunk.draw:
+        token = sampler.sample(logits, chunk.draw)
+        result.tokens.append(token)
+        if chunk.draw.sampling.HasField("logprobs"):
+            result.scores.append(sampler.score(logits, token, chunk.draw.sampling.logprobs))

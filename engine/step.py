@@ -1,0 +1,54 @@
+"""The plain data that passes between the scheduler and the runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..wire import worker_pb2 as pb
+
+Scores = pb.Logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Everything that the next token depends on, besides the logits."""
+
+    sampling: pb.Sampling
+    choice: int
+    prompt: Sequence[int]
+    generated: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """Asks for the logprob of tokens[i] after position start + i."""
+
+    start: int
+    tokens: Sequence[int]
+    alternatives: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence. It is empty if the whole sequence was cached."""
+
+    start: int
+    tokens: Sequence[int]
+    pages: Sequence[int]
+    draw: Draw | None = None
+    targets: Targets | None = None
+
+
+@dataclass(slots=True)
+class Plan:
+    copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page; go first
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Result:
+    """What came of one chunk."""
+
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)
+    target_scores: list[Scores] = field(default_factory=list)
+    error: str = ""
