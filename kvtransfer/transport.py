@@ -1,0 +1,198 @@
+"""Moves pages from other workers' pools into this one, on one transfer thread.
+
+A read cannot be cancelled and may never end. So it goes into a staging buffer that belongs to its
+peer, and is copied to the pool only once it is complete and still wanted. A stuck read strands that
+one buffer, and never a page.
+"""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from ..wire import worker_pb2 as pb
+from .agent import Agent, Pages, Read, TransferError
+
+log = logging.getLogger(__name__)
+
+READ_SECONDS = 10.0
+_STAGING_BYTES = 8 << 20
+_POLL_SECONDS = 0.0002
+_IDLE_POLL_SECONDS = 1.0
+_IDLE_PEER_SECONDS = 300.0
+
+
+class Holds(Protocol):
+    def hold(self, pages: list[int]) -> None: ...
+    def unhold(self, pages: list[int]) -> None: ...
+
+
+@dataclass
+class _Peer:
+    """Only the transfer thread touches a peer."""
+
+    source: pb.Source
+    staging: Pages
+    used_at: float = 0.0
+    reading: tuple[Read, Future[None]] | None = None
+    # Pulls take turns, so at most one live read waits behind an abandoned one.
+    next: tuple[Sequence[int], Future[None]] | None = None
+
+
+@dataclass
+class _Turns:
+    """Pulls from one peer take turns with its staging buffer."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    pulls: int = 0
+
+
+class Transport:
+    def __init__(self, agent: Agent, pool: Pages, holds: Holds) -> None:
+        self.source = agent.source
+        self._agent, self._pool, self._holds = agent, pool, holds
+        self._batch = max(1, _STAGING_BYTES // pool.shape[1])
+        self._turns: dict[str, _Turns] = {}
+        self._peers: dict[str, _Peer] = {}
+        self._spare_staging: list[Pages] = []
+        self._serving = 0
+        self._jobs: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
+        self._jobs = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="transfer", daemon=True).start()
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        """Answer reads promptly while a peer holds a lease."""
+        self._serving += 1
+        self._jobs.put(None)
+        try:
+            yield
+        finally:
+            self._serving -= 1
+
+    async def pull(self, source: pb.Source, pages: Sequence[int], targets: list[int]) -> None:
+        """Copy the source's pages to `targets`.
+
+        Once this is cancelled or fails, a target is written only while it is held.
+        """
+        turns = self._turns.setdefault(source.agent, _Turns())
+        turns.pulls += 1
+        try:
+            for start in range(0, len(targets), self._batch):
+                part = slice(start, start + self._batch)
+                async with turns.lock:
+                    await self._read(source, pages[part])
+                    await self._land(source, targets[part])
+        finally:
+            turns.pulls -= 1
+            if turns.pulls == 0:
+                del self._turns[source.agent]
+
+    async def _read(self, source: pb.Source, pages: Sequence[int]) -> None:
+        try:
+            async with asyncio.timeout(READ_SECONDS):
+                await self._submit(lambda done: self._start_read(source, pages, done))
+        except TimeoutError as error:
+            raise TransferError(f"a read took over {READ_SECONDS:g} s") from error
+
+    async def _land(self, source: pb.Source, targets: list[int]) -> None:
+        def copy(done: Future[None]) -> None:
+            self._pool[targets] = self._peers[source.agent].staging[: len(targets)]
+            done.set_result(None)
+
+        self._holds.hold(targets)
+        landing = self._submit(copy)
+        landing.add_done_callback(lambda _: self._holds.unhold(targets))
+        await asyncio.shield(landing)
+
+    def _submit(self, job: Callable[[Future[None]], None]) -> asyncio.Future[None]:
+        done: Future[None] = Future()
+        self._jobs.put((job, done))
+        return asyncio.wrap_future(done)
+
+    # What follows runs on the transfer thread.
+
+    def _work(self) -> None:
+        while True:
+            recent = time.monotonic() - READ_SECONDS  # a stuck read is not worth a busy core
+            busy = self._serving or any(
+                peer.reading and peer.used_at > recent for peer in self._peers.values()
+            )
+            with contextlib.suppress(queue.Empty):
+                item = self._jobs.get(timeout=_POLL_SECONDS if busy else _IDLE_POLL_SECONDS)
+                if item is not None and item[1].set_running_or_notify_cancel():
+                    job, done = item
+                    with _failing(done):
+                        job(done)
+            try:
+                self._agent.progress()
+            except Exception as error:
+                log.debug("NIXL progress failed: %s", error)
+            for peer in list(self._peers.values()):
+                self._tend(peer)
+
+    def _start_read(self, source: pb.Source, pages: Sequence[int], done: Future[None]) -> None:
+        peer = self._peers.get(source.agent) or self._connect(source)
+        # A read that was given up on may still be writing to the staging buffer.
+        if peer.reading:
+            if time.monotonic() - peer.used_at > READ_SECONDS:
+                raise TransferError("an earlier read from this worker has not ended")
+            peer.next = (pages, done)
+            return
+        peer.used_at = time.monotonic()
+        try:
+            peer.reading = (self._agent.start_read(source, pages, peer.staging), done)
+        except Exception:
+            self._disconnect(peer)
+            raise
+
+    def _tend(self, peer: _Peer) -> None:
+        if peer.reading is None:
+            if time.monotonic() - peer.used_at > _IDLE_PEER_SECONDS:
+                self._disconnect(peer)
+            return
+        read, done = peer.reading
+        with _failing(done):
+            try:
+                if not self._agent.is_done(read):
+                    return
+            except Exception:
+                self._disconnect(peer)
+                raise
+            done.set_result(None)
+        peer.reading = None
+        if waiting := peer.next:
+            peer.next = None
+            with _failing(waiting[1]):
+                self._start_read(peer.source, *waiting)
+
+    def _connect(self, source: pb.Source) -> _Peer:
+        if not self._spare_staging:
+            staging = np.zeros((self._batch, self._pool.shape[1]), np.uint8)
+            self._agent.register(staging)
+            self._spare_staging.append(staging)
+        self._agent.connect(source)
+        peer = self._peers[source.agent] = _Peer(source, self._spare_staging.pop())
+        return peer
+
+    def _disconnect(self, peer: _Peer) -> None:
+        del self._peers[peer.source.agent]
+        self._spare_staging.append(peer.staging)
+        with contextlib.suppress(Exception):  # NIXL has already forgotten a peer that died
+            self._agent.disconnect(peer.source)
+
+
+@contextlib.contextmanager
+def _failing(done: Future[None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NIXL's errors share no base class
+        done.set_exception(TransferError(str(error)))

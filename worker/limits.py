@@ -1,0 +1,50 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0))
+    # Two threads on one core would only share its vector units.
+    cores = min(cores, psutil.cpu_count(logical=False) or cores)
+    for group in _groups(root, "cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdecimal():
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    available: int = psutil.virtual_memory().available
+    for group in _groups(root, "memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdecimal():
+                # The group's page cache counts as used, but gives way.
+                words = _words(group / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                used = int(stat.get("anon") or stat.get("total_rss") or 0)
+                available = min(available, int(limit) - used)
+    return max(available, 0)
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups and their ancestors, whose limits apply too."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if path and (not controllers or controller in controllers.split(",")):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,75 @@
+"""Fits the KV pools and the longest sequence to memory, before any weights are loaded."""
+
+from dataclasses import dataclass
+
+from ..engine.models.spec import ModelSpec
+from ..wire.checkpoint import Checkpoint
+from ..wire.errors import StartupError
+from ..wire.pages import PAGE_TOKENS, pages_for
+from ..wire.settings import EngineSettings
+
+_DEFAULT_POOL_BYTES = 2 << 30
+_SMALLEST_DEFAULT_POOL_TOKENS = 1024
+# Python, torch, NIXL and gRPC, and the buffers of a step.
+_WORKER_OVERHEAD_BYTES = 500 << 20
+
+
+@dataclass(frozen=True)
+class Size:
+    kv_tokens: int
+    max_model_len: int
+
+
+def kv_cache_dtype(settings: EngineSettings) -> str:
+    # float16 moves logprobs about a third as much as bfloat16 does.
+    return "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+
+
+def fit(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    settings: EngineSettings,
+    max_model_len: int | None,
+    *,
+    workers: int,
+    memory: int,
+) -> Size:
+    """The size for each of `workers` equal workers that share `memory` bytes."""
+    context = spec.rope.context_length
+    if max_model_len and max_model_len > context:
+        raise StartupError(f"--max-model-len {max_model_len} exceeds the model's {context} tokens")
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    weights = spec.parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+    page_bytes = PAGE_TOKENS * spec.kv_values_per_token * _bytes_of(kv_cache_dtype(settings))
+    room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
+
+    if settings.kv_tokens:
+        pages = pages_for(settings.kv_tokens)
+    else:
+        useful = settings.max_num_seqs * pages_for(context)
+        least = pages_for(max_model_len or min(context, _SMALLEST_DEFAULT_POOL_TOKENS))
+        # A fifth of the room is left for whatever else the machine runs.
+        pages = max(least, min(useful, min(_DEFAULT_POOL_BYTES, room * 4 // 5) // page_bytes))
+    kv_tokens = pages * PAGE_TOKENS
+
+    if pages * page_bytes > room:
+        needed = workers * (weights + _WORKER_OVERHEAD_BYTES + pages * page_bytes)
+        remedies = ["lower --kv-tokens or --max-model-len"] if room > page_bytes else []
+        remedies += ["run fewer workers, as with --prefill 0"] if workers > 1 else []
+        raise StartupError(
+            f"not enough memory: {_gib(needed)} is needed and {_gib(memory)} is available "
+            f"({workers} x [{_gib(weights)} of weights + {_gib(pages * page_bytes)} for "
+            f"{kv_tokens} KV tokens + {_gib(_WORKER_OVERHEAD_BYTES)}]); "
+            + ", or ".join(remedies or ["use a smaller model"])
+        )
+    if max_model_len and max_model_len > kv_tokens:
+        raise StartupError(f"--max-model-len {max_model_len} exceeds --kv-tokens {kv_tokens}")
+    return Size(kv_tokens, max_model_len or min(context, kv_tokens))
+
+
+def _bytes_of(dtype: object) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -1,0 +1,74 @@
+"""Runs steps for as long as there is work.
+
+The scheduler lives on the event loop, with the services, so nothing needs a lock. Only the
+execution of a plan goes to another thread, which keeps the worker answering during a long step.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+from ..engine.page_pool import PagePool
+from ..engine.request import Event, Request
+from ..engine.scheduler import Scheduler
+from ..engine.step import Plan, Result
+from ..wire.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Event], None]
+
+
+class StepLoop:
+    def __init__(
+        self, execute: Callable[[Plan], list[Result]], pages: int, settings: EngineSettings
+    ) -> None:
+        self.scheduler = Scheduler(
+            PagePool(pages),
+            settings.max_num_batched_tokens,
+            settings.max_num_seqs,
+            lambda request, event: self._listeners[request](event),
+        )
+        self._execute = execute
+        self._listeners: dict[Request, Listener] = {}
+        self._changed = asyncio.Event()
+
+    def add(self, request: Request, listener: Listener) -> None:
+        """Every request that is added must be closed."""
+        self._listeners[request] = listener
+        self.scheduler.add(request)
+        self._changed.set()
+
+    def resume(self, request: Request, computed: int) -> None:
+        self.scheduler.resume(request, computed)
+        self._changed.set()
+
+    def close(self, request: Request) -> None:
+        if self._listeners.pop(request, None):
+            self.scheduler.close(request)
+            self._changed.set()
+
+    def hold(self, pages: list[int]) -> None:
+        self.scheduler.pool.hold(pages)
+
+    def unhold(self, pages: list[int]) -> None:
+        self.scheduler.pool.unhold(pages)
+        self._changed.set()
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        while True:
+            self._changed.clear()
+            plan = self.scheduler.plan()
+            if not plan.chunks:
+                await self._changed.wait()
+                continue
+            try:
+                results = await loop.run_in_executor(thread, self._execute, plan)
+            except Exception as error:
+                log.exception("a step failed")
+                results = [Result(error=f"the step failed: {error}") for _ in plan.chunks]
+            self.scheduler.update(results)
