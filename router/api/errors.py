@@ -1,0 +1,49 @@
+"""Every failure leaves as an OpenAI error object, never as the framework's own body."""
+
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ...wire.errors import RequestError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(body), status, headers, media_type="application/json")
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": error.message,
+            "type": _TYPES.get(error.status, kind),
+            "param": error.param,
+            "code": error.code,
+        }
+    }
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"retry-after": "1"} if error.status in (429, 503) else None
+    return json_response(error_body(error), error.status, headers)
+
+
+def internal_error() -> RequestError:
+    return RequestError("internal error; the router's log has the details", status=500)
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            message = f"{error.detail}: {request.method} {request.url.path}"
+            response = error_response(RequestError(message, status=error.status_code))
+            response.headers.update(error.headers or {})
+            return response
+        return error_response(error if isinstance(error, RequestError) else internal_error())
+
+    for kind in (RequestError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,66 @@
+"""What the router knows of the model: its text handling and its defaults. It needs no weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..wire.checkpoint import Checkpoint
+from ..wire.errors import StartupError
+from ..wire.settings import RouterSettings
+from .text.chat_template import ChatTemplate, special_tokens
+from .text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int = 0  # none
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    config_digest: str
+    vocabulary: int
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    end_tokens: frozenset[int]
+    defaults: SamplingDefaults
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, settings: RouterSettings) -> "Model":
+        tokenizer = Tokenizer.load(checkpoint)
+        generation = checkpoint.read_json("generation_config.json")
+        vocabulary = checkpoint.config.get("vocab_size")
+        if not isinstance(vocabulary, int):
+            raise StartupError(f"{checkpoint.name}: config.json has no vocab_size")
+        # Checkpoints disagree with themselves on what ends a reply; any of these does.
+        ends: list[Any] = [tokenizer.id_of(special_tokens(checkpoint).get("eos_token", ""))]
+        for source in (generation, checkpoint.config):
+            given = source.get("eos_token_id")
+            ends += given if isinstance(given, list) else [given]
+        return cls(
+            name=settings.served_model_name or checkpoint.name,
+            config_digest=checkpoint.config_digest(),
+            vocabulary=vocabulary,
+            tokenizer=tokenizer,
+            template=ChatTemplate.load(checkpoint, settings.chat_template),
+            end_tokens=frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary),
+            defaults=_read_defaults(generation, checkpoint.name),
+        )
+
+
+def _read_defaults(generation: dict[str, Any], model: str) -> SamplingDefaults:
+    values: dict[str, Any] = {}
+    for name, default in vars(SamplingDefaults()).items():
+        if (value := generation.get(name)) is None:
+            continue
+        if type(value) not in (int, float) or not (0 <= value < 2**31 or name == "top_k"):
+            raise StartupError(f"{model}: generation_config.json: {name} cannot be {value!r}")
+        values[name] = type(default)(value)
+    if generation.get("do_sample") is False:
+        values["temperature"] = 0.0
+    return SamplingDefaults(**values)

@@ -1,0 +1,66 @@
+"""A router process, from loading the tokenizer to its exit."""
+
+import gc
+import logging
+import os
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from ..wire.addresses import check_address, join_address
+from ..wire.checkpoint import Checkpoint
+from ..wire.errors import StartupError
+from ..wire.settings import CommonSettings, PoolAddresses, RouterSettings
+from .api.app import create_app
+from .cluster import Cluster
+from .model import Model
+from .placement import Placer
+
+log = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 2
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+async def run_router(
+    listener: socket.socket,
+    common: CommonSettings,
+    settings: RouterSettings,
+    addresses: PoolAddresses,
+    on_listening: Callable[[str], None],
+) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    if not addresses.decode_at:
+        raise StartupError("the router needs at least one --decode-at HOST:PORT")
+    for flag, given in (
+        ("--prefill-at", addresses.prefill_at),
+        ("--decode-at", addresses.decode_at),
+    ):
+        for address in given:
+            check_address(address, flag)
+    # Prompts are tokenized one at a time, so the tokenizer's thread pool would only take memory.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    model = Model.load(Checkpoint.find(common.model), settings)
+    cluster = Cluster(addresses, model.config_digest)
+    placer = Placer(cluster, settings.routing)
+    config = uvicorn.Config(
+        create_app(model, cluster, placer, settings.api_key, common.max_model_len),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    config.load()
+    gc.freeze()
+    async with cluster.watching():
+        address = join_address(common.host, listener.getsockname()[1])
+        log.info("listens on http://%s", address)
+        on_listening(address)
+        await uvicorn.Server(config).serve([listener])

@@ -1,0 +1,66 @@
+"""The one gRPC call that carries all of this router's requests to a decode worker."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+
+from ..wire import rpc
+from ..wire import worker_pb2 as pb
+from ..wire.outbox import Outbox
+
+Receiver = Callable[[pb.Output], None]
+
+
+class Session:
+    def __init__(
+        self, call: rpc.GenerateCall, worker_id: str, on_lost: Callable[[str], None]
+    ) -> None:
+        self.ended = False
+        self.worker_id = worker_id
+        self._call, self._on_lost = call, on_lost
+        self._numbers = itertools.count()
+        self._receivers: dict[int, Receiver] = {}
+        self._outbox: Outbox[pb.Command] = Outbox()
+        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+
+    def start(self, start: pb.Start, receiver: Receiver) -> None:
+        """Sets `start.request`. Every request that is started must be closed."""
+        start.request = next(self._numbers)
+        self._receivers[start.request] = receiver
+        self._outbox.put(pb.Command(start=start))
+
+    def cancel_choice(self, request: int, choice: int) -> None:
+        self._outbox.put(pb.Command(cancel=pb.Cancel(request=request, choice=choice)))
+
+    def close(self, request: int, finished: bool) -> None:
+        if self._receivers.pop(request, None) and not finished:
+            self._outbox.put(pb.Command(cancel=pb.Cancel(request=request)))
+
+    def end(self, problem: str) -> None:
+        """Fail every open request."""
+        self.ended = True
+        for task in self._tasks:
+            task.cancel()
+        self._call.cancel()
+        message = f"the decode worker {self.worker_id} was lost: {problem}"
+        failure = pb.Failure(status=503, code="worker_lost", message=message)
+        receivers, self._receivers = self._receivers, {}
+        for request, receiver in receivers.items():
+            receiver(pb.Output(request=request, failure=failure))
+
+    async def _read(self) -> None:
+        problem = "it stopped"
+        try:
+            while isinstance(message := await self._call.read(), pb.Outputs):
+                for output in message.outputs:
+                    if receiver := self._receivers.get(output.request):
+                        receiver(output)
+        except rpc.CALL_ERRORS as error:
+            problem = rpc.describe_error(error)
+        self._on_lost(problem)
+
+    async def _write(self) -> None:
+        with contextlib.suppress(*rpc.CALL_ERRORS):  # `_read` sees the same failure
+            while True:
+                await self._call.write(pb.Commands(commands=await self._outbox.take()))

@@ -1,0 +1,1 @@
+"""Templates, tokens and stop strings. Workers see only token ids."""

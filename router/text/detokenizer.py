@@ -1,0 +1,45 @@
+"""Turns a stream of tokens into text, such that the pieces joined equal one decode."""
+
+from collections.abc import Sequence
+
+from .tokenizer import Tokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """A token's text can depend on its neighbours: a character may span tokens, and a decoder may
+    drop the first space. So each token is decoded after the last ones that gave text.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special_tokens: bool, after: Sequence[int] = ()
+    ) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._window = list(after[-_CONTEXT_TOKENS:])
+        # Context that starts inside a character would garble the byte tokens that follow it.
+        while self._decode().startswith(_INCOMPLETE):
+            del self._window[0]
+        if self._decode().endswith(_INCOMPLETE):
+            self._window = []
+        self._context = len(self._window)  # tokens
+        self._given = len(self._decode())  # characters
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode()
+        complete = text.rstrip(_INCOMPLETE)
+        new = complete[self._given :]
+        self._given += len(new)
+        if new and len(complete) == len(text):
+            del self._window[: self._context]
+            self._context, self._given = len(self._window), len(self._decode())
+        return new
+
+    def flush(self) -> str:
+        """The marks for bytes that never became a character."""
+        return self._decode()[self._given :]
+
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._window, self._skip)
