@@ -1,13 +1,87 @@
-"""The `warmturn` command."""
+"""The `warmturn` command. Each subcommand imports what it needs, so only workers load torch."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from ..wire.errors import StartupError
-from . import bench
+from ..wire.settings import CommonSettings, EngineSettings, PoolAddresses, PoolSizes, RouterSettings
+from . import bench, process
+from .flags import with_flags
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_EPILOG = "Each flag can also be set as WARMTURN_<FLAG> or in a --config file."
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"warmturn {version('warmturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _warmturn(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """A disaggregated LLM server for chat and agent traffic."""
+
+
+@app.command(epilog=_EPILOG)
+@with_flags
+def serve(
+    common: CommonSettings, sizes: PoolSizes, engine: EngineSettings, router: RouterSettings
+) -> None:
+    """Run a router and its workers on this machine."""
+    process.set_up("serve", common.log_level)
+    from . import deployment
+
+    deployment.serve(common, sizes, engine, router)
+
+
+@app.command(epilog=_EPILOG)
+@with_flags
+def router(common: CommonSettings, addresses: PoolAddresses, settings: RouterSettings) -> None:
+    """Run the HTTP API in front of workers that run elsewhere."""
+    process.set_up("router", common.log_level)
+    from ..router.server import run_router
+    from ..wire.addresses import listen
+
+    listener = process.inherited_listener() or listen(common.host, common.port)
+    process.run(run_router(listener, common, settings, addresses, process.report_listening))
+
+
+@app.command(epilog=_EPILOG)
+@with_flags
+def prefill(common: CommonSettings, engine: EngineSettings) -> None:
+    """Run one prefill worker."""
+    process.set_up("prefill", common.log_level)
+    from ..prefill.service import handlers
+    from ..worker.server import run_worker
+
+    process.run(run_worker("prefill", handlers, common, engine, process.report_listening))
+
+
+@app.command(epilog=_EPILOG)
+@with_flags
+def decode(common: CommonSettings, engine: EngineSettings) -> None:
+    """Run one decode worker."""
+    process.set_up("decode", common.log_level)
+    from ..decode.service import handlers
+    from ..worker.server import run_worker
+
+    process.run(run_worker("decode", handlers, common, engine, process.report_listening))
+
+
 app.add_typer(bench.app, name="bench")
 
 
