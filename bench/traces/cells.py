@@ -34,7 +34,9 @@ def read_count(value: object, name: str, delimiter: str = "") -> int:
 
 def read_number(value: object, name: str, delimiter: str = "") -> Decimal:
     text = _digits(value, name)
-    if delimiter not in (",", ";") and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+    # Semicolons go with decimal commas, and there a point may group thousands.
+    doubtful = {",": "", ";": "."}.get(delimiter, ",")
+    if (match := re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}", text)) and match[1] == doubtful:
         raise BadRecord(f"{name} may have decimals or thousands: write plain digits", value)
     return _decimal(text, name, delimiter, value)
 

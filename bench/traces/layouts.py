@@ -197,5 +197,5 @@ def find_layout(names: Collection[str]) -> Layout | None:
 
 
 def is_header(names: Collection[str]) -> bool:
-    layout = find_layout(names)
-    return layout is not None and layout.timed
+    """Two known columns are enough, so that a missing third can be pointed out."""
+    return any(len({*layout.columns} & {*names}) >= 2 for layout in LAYOUTS)

@@ -16,9 +16,9 @@ _BLOCK = 1 << 16
 _LONGEST_RECORD = 1 << 26
 _TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
-_COMMENT = ("#", "//")
+_COMMENT = ("#", "//", "```")
 _JSON_START = re.compile(r'\{\s*("|\}|$)|\[\s*(\{|\]|$)')
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_VALUES = re.compile(r"[\s,`\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -70,7 +70,7 @@ def _rows(
         for row in rows:
             line = header_line + rows.line_num
             cells = [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#"):
+            if not any(cells) or cells[0].startswith(_COMMENT):
                 continue
             if any(cells[len(names) :]):
                 # An unquoted 1,234 has shifted the cells, and they would still read as numbers.
@@ -82,6 +82,8 @@ def _rows(
                 yield Record(line, values, delimiter)
     except csv.Error as error:
         raise BenchError(f"{path}, line {header_line + rows.line_num}: {error}") from error
+    if not rows.line_num:
+        raise BenchError(f"{path} has a header and no rows")
 
 
 def _json_lines(lines: Iterator[str], first: int) -> Iterator[Record]:

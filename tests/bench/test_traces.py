@@ -93,6 +93,7 @@ RECORDS = [mooncake([1, 2], time=1000), mooncake([1], length=100, time=1250)]
         "\ufeff# an export\r\n\r\n" + lines(*RECORDS).replace("\n", "\r\n\r\n"),
         lines(*RECORDS).upper(),
         json.dumps(RECORDS),
+        f"```json\n{json.dumps(RECORDS)}\n```\n",
         json.dumps(RECORDS, indent=2).encode("utf-16"),
         "\n".join(json.dumps(record, indent=1) for record in RECORDS),
         'timestamp,input_length,output_length,hash_ids\n1000,1024,2,"[1, 2]"\n1250,100,2,[1]',
@@ -135,6 +136,7 @@ def test_seconds_in_any_locale():
     [
         lambda: read_count("4.000", "tokens", ";"),
         lambda: read_number("1,234", "time", "\t"),
+        lambda: read_number("1.234", "time", ";"),
         lambda: read_date("01/02/2024 10:00:00", "time"),
     ],
 )
@@ -238,6 +240,8 @@ def test_records_beyond_the_servers_context_are_skipped(server, save):
         ("<!DOCTYPE html><html>", "is a web page"),
         (b"PK\x03\x04rest", "zip archive or a spreadsheet"),
         (bytes(range(256)), "not a trace"),
+        (AZURE_HEADER, "a header and no rows"),
+        ("TIMESTAMP,ContextTokens\n1,2\n", r"the fields are \['timestamp', 'contexttokens'\]"),
         ("time,tokens\n1,2\n", "no JSON record or known header"),
         ('{"question": "why"}', r"line 1: the fields are \['question'\]"),
         (gzip.compress(AZURE.encode(), mtime=0)[:-12], "cut short or damaged"),
