@@ -45,7 +45,7 @@ def result_notes(result: Result) -> Iterator[str]:
     if result.missed_tool_calls:
         yield (
             f"{result.missed_tool_calls:,} replies held no whole tool call, so the bench wrote the "
-            "planned one into the history. Try --tool-choice required, or a higher --output-scale."
+            "planned one into the history. --tool-choice text gives all servers equal work."
         )
     lag = max(result.send_lag_ms.p99 or 0, result.loop_lag_ms.p99 or 0)
     if lag > max(_LAG_MS, _LAG_SHARE * (result.ttft_ms.p50 or 0)):

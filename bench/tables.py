@@ -106,7 +106,7 @@ def _sweep_table(sweep: Sweep) -> Table:
         share = _percent(step.attainment)
         figures = (step.request_rate, step.requests, step.ttft_ms.p90, step.tpot_ms.p90, share)
         rows.append([*map(number, figures), "pass" if step.passed else "fail"])
-    return Table(["Rate", "requests", "TTFT p90", "TPOT p90", "within targets (%)", ""], rows)
+    return Table(["Rate (/s)", "requests", "TTFT p90 (ms)", "TPOT p90 (ms)", "good (%)", ""], rows)
 
 
 def comparison_tables(runs: dict[str, Result]) -> list[Table]:

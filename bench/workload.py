@@ -14,6 +14,7 @@ from .result import Skipped
 from .settings import COMPLETIONS, LoadSettings, Settings, WorkloadSettings, flag
 from .traces.trace import Trace
 
+_MOST_GAPS_AT_ONCE = 1000
 _ONE_TURN_FLAGS = ("input_len", "output_len", "prefix_len", "random_range_ratio")
 _TURN_FLAGS = (*_ONE_TURN_FLAGS, "preset", "turns", "later_input_len", "later_output_len")
 _FLAGS = {
@@ -76,9 +77,10 @@ class Workload:
         if self._trace_times:
             scale = self._settings.time_scale
             stream = (replace(item, arrival=(item.arrival or 0) * scale) for item in stream)
-        elif self._load.request_rate is not None:
+        elif (rate := self._load.request_rate) is not None:
             seed = f"{self._settings.seed}/arrivals"
-            stream = _arriving(stream, self._load.request_rate, self._load.burstiness, seed)
+            times = _arrivals(rate, self._load.burstiness, self._expected(rate), seed)
+            stream = _arriving(stream, times)
         return _limited(itertools.islice(stream, self._count), self._load)
 
     def background(self) -> Iterator[Conversation]:
@@ -88,13 +90,25 @@ class Workload:
         shape = Shape(input_len=load.background_input_len, output_len=load.background_output_len)
         stream = generate(shape, WorkloadSettings(), "background")
         seed = f"{self._settings.seed}/background"
-        return _arriving(map(self._must_fit, stream), load.background_rate, 1.0, seed)
+        times = _arrivals(load.background_rate, 1.0, _MOST_GAPS_AT_ONCE, seed)
+        return _arriving(map(self._must_fit, stream), times)
 
     def warm_up(self) -> Iterator[Conversation]:
         """Short prompts that ask the server for the same features as the run will."""
         shape = Shape(input_len=32, output_len=8, turns=2, tools=self._shape.tools)
         stream = generate(shape, WorkloadSettings(), "warm-up")
         return itertools.islice(stream, self._load.num_warmups)
+
+    def _expected(self, rate: float) -> int:
+        """How many conversations an open loop will start, as far as the flags tell."""
+        load = self._load
+        limits = (
+            self._count,
+            load.max_requests and load.max_requests / self._shape.turns,
+            load.duration and load.duration * rate,
+            _MOST_GAPS_AT_ONCE,
+        )
+        return math.ceil(min(filter(None, limits)))
 
     def _check(self, settings: Settings) -> None:
         usable = self._trace.layout.flags if self._trace else _FLAGS[self.name]
@@ -115,16 +129,25 @@ class Workload:
         return conversation
 
 
-def _arriving(
-    conversations: Iterator[Conversation], rate: float, burstiness: float, seed: str
-) -> Iterator[Conversation]:
-    """Gaps follow a gamma distribution of mean 1/rate; `burstiness` is its shape."""
+def _arrivals(rate: float, burstiness: float, count: int, seed: str) -> Iterator[float]:
+    """Gaps follow a gamma distribution whose shape is `burstiness`.
+
+    They are stretched so that each `count` of them take exactly their share of time. Left to
+    chance, a short run could offer a fifth less than its rate, and a sweep would overstate a limit.
+    """
     draws = random.Random(seed)
-    time = 0.0
-    for conversation in conversations:
-        yield replace(conversation, arrival=time)
-        gap = 1.0 if burstiness == math.inf else draws.gammavariate(burstiness, 1 / burstiness)
-        time += gap / rate
+    for start in itertools.count(0, count):
+        gaps = [
+            1.0 if burstiness == math.inf else draws.gammavariate(burstiness, 1) or 1e-300
+            for _ in range(count)
+        ]
+        total = sum(gaps)
+        for elapsed in itertools.accumulate(gaps[:-1], initial=0.0):
+            yield (start + count * elapsed / total) / rate
+
+
+def _arriving(stream: Iterator[Conversation], times: Iterator[float]) -> Iterator[Conversation]:
+    return (replace(item, arrival=time) for item, time in zip(stream, times, strict=False))
 
 
 def _limited(conversations: Iterator[Conversation], load: LoadSettings) -> Iterator[Conversation]:

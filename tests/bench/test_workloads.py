@@ -164,6 +164,11 @@ def test_arrivals_have_the_rate_and_burstiness_asked_for(burstiness, variation):
     assert stdev(gaps) / mean(gaps) == pytest.approx(variation, abs=0.15)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_short_run_offers_its_whole_rate(seed):
+    assert len(planned(workload="random", request_rate=5, duration=8.0, seed=seed)) == 40
+
+
 def test_the_seed_fixes_the_plan():
     flags = {"workload": "agent", "request_rate": 2, "random_range_ratio": 0.5}
     assert planned(**flags, seed=1) == planned(**flags, seed=1) != planned(**flags, seed=2)
