@@ -7,6 +7,7 @@ import signal
 from dataclasses import replace
 
 from ..engine.models.families import read_spec
+from ..router.model import Model
 from ..wire.addresses import join_address, listen
 from ..wire.checkpoint import Checkpoint
 from ..wire.settings import CommonSettings, EngineSettings, PoolAddresses, PoolSizes, RouterSettings
@@ -35,6 +36,7 @@ def serve(
             workers=sizes.prefill + sizes.decode,
             memory=limits.available_memory() - _ROUTER_BYTES,
         )
+        Model.load(checkpoint, router)
         checkpoint.weight_files()
 
         # Children get the folder, so that all load one revision and none asks the hub again.

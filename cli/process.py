@@ -20,6 +20,8 @@ def set_up(role: str, log_level: str) -> None:
     logging.getLogger("warmturn").setLevel(log_level.upper())
     # gRPC's core would repeat, at length, failures that we report ourselves.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Workers share cores. torch's threads would spin between operations, starving each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 

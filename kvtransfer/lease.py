@@ -60,7 +60,7 @@ async def borrow(
             grant = reply.grant
             async with _heartbeats(lambda: call.write(pb.LeaseRequest(renew=pb.Empty()))):
                 await read(grant)
-            await _exchange(call, pb.LeaseRequest(confirm=pb.Empty()))
+            await _confirm(call)
             return grant
     except CALL_ERRORS as error:
         raise TransferError(describe_error(error)) from error
@@ -74,6 +74,13 @@ async def _next_request(context: LeaseContext) -> pb.LeaseRequest:
             if isinstance(request := await context.read(), pb.LeaseRequest):
                 return request
     await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the lease lapsed")
+
+
+async def _confirm(call: LeaseCall) -> None:
+    try:
+        await _exchange(call, pb.LeaseRequest(confirm=pb.Empty()))
+    except CALL_ERRORS as error:
+        raise TransferError("the lease lapsed before the read was confirmed") from error
 
 
 async def _exchange(call: LeaseCall, request: pb.LeaseRequest | None) -> pb.LeaseReply:

@@ -66,7 +66,14 @@ class Transport:
         self._serving = 0
         self._jobs: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
         self._jobs = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="transfer", daemon=True).start()
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="transfer", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join()
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
@@ -121,7 +128,7 @@ class Transport:
     # What follows runs on the transfer thread.
 
     def _work(self) -> None:
-        while True:
+        while not self._closed:
             recent = time.monotonic() - READ_SECONDS  # a stuck read is not worth a busy core
             busy = self._serving or any(
                 peer.reading and peer.used_at > recent for peer in self._peers.values()

@@ -44,6 +44,7 @@ async def run_worker(
     on_listening(address)
     await asyncio.wait([steps])
     await server.stop(grace=None)
+    worker.transport.close()
     if not steps.cancelled():
         steps.result()
 

@@ -94,10 +94,10 @@ class ModelSpec:
     def parameters(self) -> int:
         """In the matrices; norms and biases are too small to count."""
         inner = self.layers * self.inner
+        routers = 0
         if self.mixture:
-            inner += len(self.mixture.layers) * (
-                self.mixture.experts * self.mixture.inner - self.inner
-            )
+            routers = len(self.mixture.layers) * self.mixture.experts
+            inner += routers * self.mixture.inner - len(self.mixture.layers) * self.inner
         attention = self.layers * (self.qkv_width + self.heads * self.head_dim)
         embeddings = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.width * (3 * inner + attention + embeddings)
+        return self.width * (3 * inner + routers + attention + embeddings)

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random mixture-of-experts checkpoint. Tests must not change it."""
+    from tests.support.checkpoints import write_random
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return write_random(folder, "mixtral", num_local_experts=5, max_position_embeddings=16384)

@@ -1,0 +1,60 @@
+"""However a prompt's KV came to be, the tokens are the same. Remote prefill is in deployment/."""
+
+import pytest
+
+from tests.support.engines import LocalEngine, random_tokens
+
+SHARED = random_tokens(41, seed=0)
+PROMPTS = [SHARED[:cut] + random_tokens(n, n) for cut, n in [(0, 1), (0, 16), (41, 8), (37, 90)]]
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def start(request, tiny_model):
+    options = {"backend": request.param, "kv_cache_dtype": "float32"}
+    return lambda **settings: LocalEngine(tiny_model, **(options | settings))
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 0.9, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3}]
+)
+def test_tokens_are_the_same_on_every_path(start, sampling):
+    def generate(engine, prompts):
+        return [request.generated for request in engine.run(prompts, max_tokens=40, **sampling)]
+
+    alone = [generate(start(), [prompt])[0] for prompt in PROMPTS]
+    assert len({tuple(tokens) for tokens in alone}) == len(PROMPTS)
+
+    batched = start()
+    assert generate(batched, PROMPTS) == alone
+
+    cached = batched.run(PROMPTS, max_tokens=40, **sampling)
+    assert [request.generated for request in cached] == alone
+    assert [request.cached_tokens for request in cached] == [len(p) - 1 for p in PROMPTS]
+
+    for budget in (1, 7, 16):
+        assert generate(start(max_num_batched_tokens=budget), PROMPTS) == alone
+
+    cramped = start(kv_tokens=192)
+    assert generate(cramped, PROMPTS) == alone
+    assert cramped.scheduler.preemptions > 0
+
+
+def test_cpu_logprobs_are_bit_identical_however_work_is_split(tiny_model):
+    def logprobs(prompts, **settings):
+        requests = LocalEngine(tiny_model, **settings).run(
+            prompts, logprobs=0, prompt_logprobs=True
+        )
+        return [score.chosen for score in requests[-1].prompt_scores]
+
+    whole = logprobs(PROMPTS[-1:], threads=1)
+    assert len(whole) == len(PROMPTS[-1]) - 1
+    assert logprobs(PROMPTS, max_num_batched_tokens=11, threads=3) == whole
+
+
+def test_reuse_stops_at_the_first_differing_token(start):
+    engine = start()
+    (first,) = engine.run([SHARED], max_tokens=20)
+    for cut in (1, 15, 16, 17, 45, 60):
+        prompt = [*first.tokens[:cut], 3, 3, 3]
+        (warm,), (cold,) = engine.run([prompt]), start().run([prompt])
+        assert (warm.cached_tokens, warm.generated) == (cut, cold.generated)

@@ -1,0 +1,191 @@
+"""Every family against transformers, and the checkpoints that must be refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import SHAPE, edit_json, oracle, oracle_logprobs, write_random
+from tests.support.engines import LocalEngine, random_tokens
+from warmturn.engine.models.families import read_spec
+from warmturn.engine.request import Failed
+from warmturn.wire.checkpoint import Checkpoint
+from warmturn.wire.errors import StartupError
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}}
+
+
+STRETCH = {"factor": 8.0, "original_max_position_embeddings": 256}
+LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)
+QWEN_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+CASES = {
+    "llama": ("llama", {}),
+    "llama, tied, fp32": ("llama", {"tie_word_embeddings": True, "dtype": torch.float32}),
+    "llama, biases, fp16": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "dtype": torch.half},
+    ),
+    "llama3 rope": ("llama", LLAMA3),
+    "linear rope": ("llama", rope("linear", factor=4.0)),
+    "yarn": ("llama", rope("yarn", **STRETCH)),
+    "yarn, tuned": (
+        "llama",
+        rope(
+            "yarn",
+            beta_fast=8,
+            beta_slow=2,
+            mscale=2.0,
+            mscale_all_dim=0.5,
+            truncate=False,
+            **STRETCH,
+        ),
+    ),
+    "yarn, attention factor": ("qwen2", rope("yarn", attention_factor=0.8, **STRETCH)),
+    "mistral, sharded": ("mistral", {"sliding_window": None, "head_dim": 32, "shard": "60KB"}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "granitemoe": (
+        "granitemoe",
+        {
+            "attention_multiplier": 0.1,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 5}),
+    "qwen3_moe": ("qwen3_moe", QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe, some dense layers": (
+        "qwen3_moe",
+        QWEN_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+}
+
+
+def assert_matches_transformers(folder, backend):
+    """Compares the whole distribution at every position, through chunked prefill and decode."""
+    engine = LocalEngine(
+        folder, backend=backend, kv_cache_dtype="float32", max_num_batched_tokens=64
+    )
+    assert engine.engine.kernels.name == backend
+    everything = {"logprobs": SHAPE["vocab_size"], "prompt_logprobs": True}
+    (request,) = engine.run([random_tokens(150, seed=1)], **everything)
+    scores = request.prompt_scores + [score for event in engine.events for score in event.scores]
+    expected = oracle_logprobs(oracle(folder), request.tokens[:-1])
+    actual = torch.empty_like(expected)
+    for row, score in zip(actual, scores, strict=True):
+        row[list(score.top_ids)] = torch.tensor(score.top_values)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers(tmp_path, case, backend):
+    family, settings = CASES[case]
+    assert_matches_transformers(write_random(tmp_path, family, **settings), backend)
+
+
+def test_rope_settings_as_transformers_4_wrote_them(tmp_path):
+    folder = write_random(tmp_path, **LLAMA3)
+    config = json.loads((folder / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_matches_transformers(folder, "cpu")
+
+
+def test_a_stored_head_wins_over_a_claim_of_tied_embeddings(tmp_path):
+    edit_json(write_random(tmp_path) / "config.json", tie_word_embeddings=True)
+    assert_matches_transformers(tmp_path, "cpu")
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_model):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def test_the_memory_estimate_counts_every_matrix(folder):
+    tensors = load_file(folder / "model.safetensors").values()
+    spec = read_spec(Checkpoint.find(str(folder)))
+    assert spec.parameters == sum(tensor.numel() for tensor in tensors if tensor.dim() > 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["MixtralForTokenClassification"]}, "MixtralForTokenClassification"),
+        ({"sliding_window": 128}, "sliding window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        (
+            {
+                "model_type": "qwen2",
+                "architectures": None,
+                "use_sliding_window": True,
+                "sliding_window": 64,
+            },
+            "sliding window",
+        ),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        (rope("dynamic", factor=2.0), "dynamic"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        (rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (rope("yarn", factor="big"), "factor must be"),
+        ({"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ({"hidden_size": None}, "hidden_size must be"),
+        ({"intermediate_size": 64}, r"w1.weight has the shape \[100, 72\]"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(folder, changes, named):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=named):
+        LocalEngine(folder)
+
+
+def change_tensor(folder, name, change):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {name: change(tensors[name].clone())}, folder / "model.safetensors")
+
+
+def test_quantized_tensors_are_refused_even_if_undeclared(folder):
+    change_tensor(folder, "lm_head.weight", lambda tensor: tensor.to(torch.float8_e4m3fn))
+    with pytest.raises(StartupError, match=r"quantized.*lm_head\.weight is F8_E4M3"):
+        LocalEngine(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut short"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (lambda path: path.unlink(), "has no model.safetensors"),
+    ],
+)
+def test_damaged_weights_are_explained(folder, damage, named):
+    damage(folder / "model.safetensors")
+    with pytest.raises(StartupError, match=named):
+        LocalEngine(folder)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_weights_that_are_not_numbers_fail_the_request(folder, backend):
+    name = "model.layers.0.self_attn.k_proj.weight"
+    change_tensor(folder, name, lambda tensor: tensor.fill_(torch.nan))
+    engine = LocalEngine(folder, backend=backend)
+    engine.run([[5, 6, 7]])
+    assert [type(event) for event in engine.events] == [Failed]
+
+
+def test_identity_follows_the_weights_not_the_files(tmp_path):
+    def identity(name, **settings):
+        return LocalEngine(write_random(tmp_path / name, **settings)).engine.format.weights
+
+    assert identity("one") == identity("sharded", shard="60KB") != identity("other", seed=1)

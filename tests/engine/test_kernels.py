@@ -1,0 +1,176 @@
+"""The cpu backend against the reference, with every instruction set that this machine runs."""
+
+import pytest
+import torch
+
+from warmturn.engine.kernels import _native
+from warmturn.engine.kernels.cpu import CpuKernels
+from warmturn.engine.kernels.interface import Batch
+from warmturn.engine.kernels.reference import ReferenceKernels
+from warmturn.wire.pages import PAGE_TOKENS, pages_for
+
+TYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(params=[name for name, _ in _native.instruction_sets()])
+def cpu(request):
+    torch.manual_seed(0)
+    return CpuKernels(3, request.param)
+
+
+def compare(cpu, compute, tolerance=2e-5):
+    expected, actual = compute(ReferenceKernels(1)), compute(cpu)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def run(kernels, name, *arguments, **options):
+    kernels.record(lambda: getattr(kernels, name)(*arguments, **options))()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 1, 1), (1, 64, 32), (7, 33, 17), (13, 50, 130), (250, 70, 1500)],
+)
+def test_linear(cpu, dtype, gated, rows, outputs, inputs):
+    weights = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    x, bias, start = (
+        torch.randn(rows, inputs),
+        torch.randn(len(weights)),
+        torch.randn(rows + 1, outputs),
+    )
+
+    def compute(kernels):
+        plain, added = start.clone(), start.clone()  # the extra row must stay as it is
+        run(kernels, "linear", plain[:rows], x, kernels.pack([weights], 1, gated=gated))
+        matrix = kernels.pack([weights], 1, gated=gated, bias=bias)
+        run(kernels, "linear", added[:rows], x, matrix, scale=0.3, accumulate=True)
+        return plain, added
+
+    compare(cpu, compute)
+
+
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(cpu):
+    matrix = cpu.pack([torch.randn(200, 300).bfloat16()], 1, gated=True)
+    x, whole = torch.randn(40, 300), torch.empty(40, 100)
+    run(cpu, "linear", whole, x, matrix)
+    for rows in range(1, 27):
+        _native.set_threads(1 + rows % 5)
+        part = torch.empty(rows, 100)
+        run(cpu, "linear", part, x[-rows:], matrix)
+        assert torch.equal(part, whole[-rows:])
+
+
+def test_gate_survives_extreme_inputs(cpu):
+    x = torch.tensor([[-1e4], [-90.0], [-61.0], [0.0], [61.0], [90.0], [1e4]])
+
+    def compute(kernels):
+        out = torch.empty(7, 1)
+        run(kernels, "linear", out, x, kernels.pack([torch.ones(2, 1)], 1, gated=True))
+        return out
+
+    compare(cpu, compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_finite_16_bit_weight_is_read_exactly(cpu, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    values = values[values.isfinite()][:, None]
+    matrix = cpu.pack([values], 1)
+    embedded, multiplied = torch.empty(len(values), 1), torch.empty(1, len(values))
+    run(cpu, "embed", embedded, torch.arange(len(values), dtype=torch.int32), matrix, 1)
+    run(cpu, "linear", multiplied, torch.ones(1, 1), matrix)
+    assert torch.equal(embedded, values.float())
+    assert torch.equal(multiplied.T, values.float())
+
+
+@pytest.mark.parametrize("width", [1, 37, 576])
+def test_norm(cpu, width):
+    x, weight = torch.randn(19, width) * 30, torch.randn(width)
+
+    def compute(kernels):
+        out = x.clone()
+        run(kernels, "norm", out, out, weight, 1e-5)
+        return out
+
+    compare(cpu, compute)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "experts", "top_k"), [(1, 8, 2), (3, 5, 5), (300, 3, 2), (40, 32, 8)]
+)
+def test_experts(cpu, renormalize, rows, experts, top_k):
+    gate_up, down = torch.randn(experts, 2 * 21, 50) / 7, torch.randn(experts, 50, 21) / 5
+    x, logits = torch.randn(rows, 50), torch.randn(rows, experts)
+
+    def compute(kernels):
+        chosen, weights = torch.empty(rows, top_k, dtype=torch.int32), torch.empty(rows, top_k)
+        run(kernels, "route", chosen, weights, logits, renormalize)
+        first = kernels.pack(gate_up.bfloat16(), experts, gated=True)
+        out = x.clone()
+        run(kernels, "experts", out, x, chosen, weights, first, kernels.pack(down, experts), 0.5)
+        return chosen, weights, out
+
+    compare(cpu, compute)
+
+
+def test_routing_stays_in_range_when_logits_are_not_numbers(cpu):
+    chosen = torch.full((1, 3), 99, dtype=torch.int32)
+    run(cpu, "route", chosen, torch.empty(1, 3), torch.full((1, 6), torch.nan), True)
+    assert sorted(chosen[0].tolist()) == [0, 1, 2]
+
+
+def make_batch(spans, tables, cache, angles):
+    """spans: the (start, end) positions of each sequence in this step."""
+    positions = torch.cat([torch.arange(*span) for span in spans]).int()
+    starts = [index * tables.shape[1] for index, span in enumerate(spans) for _ in range(*span)]
+    turned = positions[:, None] * angles
+    rotation = torch.cat((turned.cos(), turned.sin()), dim=1)
+    return Batch(
+        positions, positions, torch.tensor(starts).int(), tables.flatten(), rotation, cache
+    )
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 24), (14, 2, 128), (50, 1, 80)]
+)
+def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
+    steps = [[(0, 1), (0, 64), (0, 150)], [(1, 2), (64, 65), (150, 203)]]
+    tables = torch.randperm(3 * pages_for(203)).int().view(3, -1)
+    angles, norms = torch.rand(dim // 2), (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5)
+    # Slots that were never written must not be able to affect a result.
+    cache = torch.full((tables.numel(), 2, kv_heads, 2, PAGE_TOKENS * dim), torch.nan).to(dtype)
+    for spans in steps:
+        batch = make_batch(spans, tables, cache, angles)
+        qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * dim) * 2
+        expected = make_batch(spans, tables, cache.clone(), angles)
+        run(ReferenceKernels(1), "rotate_and_store", qkv.clone(), expected, 1, norms, 1e-6)
+        run(cpu, "rotate_and_store", qkv, batch, 1, norms, 1e-6)
+        torch.testing.assert_close(cache, expected.cache, equal_nan=True)
+
+        def attend(kernels, batch=batch, qkv=qkv):
+            out = torch.empty(len(qkv), heads * dim)
+            run(kernels, "attend", out, qkv, batch, 1, 0.3)
+            return out
+
+        compare(cpu, attend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stored_values_round_as_torch_does_and_saturate(cpu, dtype):
+    edges = torch.tensor([1e9, -1e9, 65504, 65520, 2**-24, 2**-25, 1 + 2**-11, 1 + 2**-8])
+    values = torch.cat([edges, torch.randn(4088) * 10 ** (torch.rand(4088) * 14 - 9)])
+    cache = torch.zeros(1, 1, 1, 2, PAGE_TOKENS * 4096, dtype=dtype)
+    batch = make_batch([(0, 1)], torch.zeros(1, 1).int(), cache, torch.zeros(2048))
+    run(cpu, "rotate_and_store", values.repeat(3)[None], batch, 0, None, 0)
+    limit = torch.finfo(dtype).max
+    assert torch.equal(cache[0, 0, 0, 0, :4096], values.clamp(-limit, limit).to(dtype))
+
+
+@pytest.mark.parametrize("program", [b"\0" * 5, b"\0" * 16, b"\xff" * 16])
+def test_a_malformed_program_is_an_error(program):
+    with pytest.raises(RuntimeError):
+        _native.run("portable", program)

@@ -1,0 +1,266 @@
+"""The scheduler and the page pool, over a fake model that notices any wrong page."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.engines import assert_nothing_in_use, random_tokens, sampling
+from warmturn.engine.page_pool import PagePool
+from warmturn.engine.request import Failed, Progress, Request, Reserved, Revoked, State
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.step import Result, Scores
+from warmturn.wire.pages import PAGE_TOKENS, pages_for
+
+
+def kv_of(tokens):
+    """Each position's KV stands for the whole prefix that it was computed from."""
+    values = [0]
+    for token in tokens:
+        values.append(hash((values[-1], token)))
+    return values[1:]
+
+
+def next_token(kv):
+    return hash(tuple(kv)) % 3
+
+
+def expected_output(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(kv_of(tokens)))
+    return tokens[len(prompt) :]
+
+
+class Rig:
+    def __init__(self, pages, budget=64, sequences=16):
+        self.pool = PagePool(pages)
+        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.events = []
+        self.budget = budget
+        self.scheduler = Scheduler(self.pool, budget, sequences, self._notify)
+        self.requests = []
+
+    def _notify(self, request, event):
+        self.events.append((request, event))
+
+    def add(self, prompt, max_tokens=4, remote=False, root=b"", **settings):
+        wanted = None if max_tokens is None else sampling(max_tokens=max_tokens, **settings)
+        self.requests.append(Request(prompt, root, wanted, remote=remote))
+        self.scheduler.add(self.requests[-1])
+        return self.requests[-1]
+
+    def read(self, pages, length):
+        return [value for page in pages for value in self.memory[page]][:length]
+
+    def write(self, pages, position, value):
+        self.memory[pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = value
+
+    def pull(self, request):
+        kv = kv_of(request.prompt[:-1])
+        for position in range(request.computed, len(kv)):
+            self.write(request.pages, position, kv[position])
+        self.scheduler.resume(request, len(kv))
+
+    def execute(self, plan):
+        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
+        for source, target in plan.copies:
+            self.memory[target] = list(self.memory[source])
+        results = []
+        for chunk in plan.chunks:
+            kv = self.read(chunk.pages, chunk.start)
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                kv.append(hash((kv[-1] if kv else 0, token)))
+                self.write(chunk.pages, position, kv[-1])
+            result = Result(tokens=[next_token(kv)] if chunk.draw else [])
+            if chunk.targets:
+                assert chunk.start <= chunk.targets.start
+                assert chunk.targets.start + len(chunk.targets.tokens) <= len(kv)
+                result.target_scores = [Scores(chosen=token) for token in chunk.targets.tokens]
+            results.append(result)
+        return results
+
+    def step(self):
+        plan = self.scheduler.plan()
+        if plan.chunks:
+            self.scheduler.update(self.execute(plan))
+        return plan
+
+    def drain(self):
+        for _ in range(5000):
+            self.step()
+            for request in self.requests:
+                if request.state is State.RESERVED:
+                    self.pull(request)
+                elif request.state is State.FINISHED:
+                    self.scheduler.close(request)
+            if all(request.state is State.CLOSED for request in self.requests):
+                return assert_nothing_in_use(self.pool)
+        pytest.fail("the scheduler made no progress")
+
+    def audit(self, leases):
+        """Between steps: the accounts add up, and every page holds what its users believe."""
+        used = Counter(page for request in self.requests for page in request.pages)
+        held = {page for pages, _ in leases for page in pages}
+        usage = self.pool.usage()
+        assert usage.held == len(held) * PAGE_TOKENS
+        assert usage.in_use == len(used.keys() - held) * PAGE_TOKENS
+        assert usage.free + usage.cached + usage.in_use + usage.held == usage.total
+        for request in self.requests:
+            computed = request.computed
+            assert self.read(request.pages, computed) == kv_of(request.tokens[:computed])
+            assert all(used[page] == 1 for page in request.pages[computed // PAGE_TOKENS :])
+        for pages, contents in leases:
+            assert self.read(pages, len(contents)) == contents
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_leak_or_double_use_under_random_events(seed):
+    chance = random.Random(seed)
+    rig = Rig(chance.randint(6, 24), chance.choice([1, 5, 16, 64]), chance.choice([2, 16]))
+    leases = []
+
+    def arrive():
+        # A small alphabet and continued conversations make prefixes collide at every offset.
+        base = chance.choice(rig.requests).tokens if rig.requests else []
+        prompt = base[: chance.choice([chance.randint(0, 70), 70])]
+        prompt += [chance.randrange(3) for _ in range(chance.choice([0, 1, 5, 30]))]
+        prompt = (prompt or [0])[:70]
+        match chance.randrange(5):
+            case 0:
+                rig.add(prompt, None)
+            case 1:
+                rig.add(prompt, chance.randint(0, 26), prompt_logprobs=True)
+            case kind:
+                rig.add(prompt, chance.randint(1, 26), remote=kind == 2)
+
+    def disturb():
+        live = [request for request in rig.requests if request.state is not State.CLOSED]
+        if len(live) < 8 and chance.random() < 0.3:
+            arrive()
+        for request in live:
+            if request.state is State.FINISHED and chance.random() < 0.6:
+                if chance.random() < 0.3:
+                    leases.append((request.pages, rig.read(request.pages, request.computed)))
+                    rig.pool.hold(request.pages)
+                rig.scheduler.close(request)
+            elif request.state is State.RESERVED and chance.random() < 0.3:
+                if chance.random() < 0.7:
+                    rig.pull(request)
+                else:  # a pull that failed after writing rubbish
+                    for page in request.pages[request.computed // PAGE_TOKENS :]:
+                        rig.memory[page] = ["rubbish"] * PAGE_TOKENS
+                    rig.scheduler.resume(request, request.computed)
+            elif chance.random() < 0.005:
+                rig.scheduler.close(request)
+        if leases and chance.random() < 0.2:
+            rig.pool.unhold(leases.pop(0)[0])
+
+    for _ in range(200):
+        disturb()
+        plan = rig.scheduler.plan()
+        if plan.chunks:
+            disturb()  # services act while a step executes
+            broken = chance.random() < 0.01
+            results = [Result(error="x") for _ in plan.chunks] if broken else rig.execute(plan)
+            rig.scheduler.update(results)
+        rig.audit(leases)
+    for pages, _ in leases:
+        rig.pool.unhold(pages)
+    rig.drain()
+
+    finished = [r for r, event in rig.events if isinstance(event, Progress) and event.finish]
+    assert finished
+    for request in rig.requests:
+        assert request.generated == expected_output(request.prompt, len(request.generated))
+    for request in (request for request in finished if request.sampling is not None):
+        assert len(request.generated) == request.sampling.max_tokens
+        scored = [score.chosen for score in request.prompt_scores]
+        assert scored == (request.prompt[1:] if request.sampling.prompt_logprobs else [])
+
+
+def test_two_prompts_that_fill_the_pool_both_finish():
+    rig = Rig(pages=8, budget=128)
+    requests = [rig.add(random_tokens(64, seed), 32) for seed in (1, 2)]
+    rig.drain()
+    assert rig.scheduler.preemptions > 0
+    assert [r.generated for r in requests] == [expected_output(r.prompt, 32) for r in requests]
+
+
+def test_a_prefix_shared_by_simultaneous_prompts_is_computed_once():
+    rig, system = Rig(pages=64, budget=512), random_tokens(320, seed=0)
+    for user in range(8):
+        rig.add([*system, 300 + user, 1, 2], 1)
+    rig.drain()
+    assert rig.scheduler.tokens_computed == 320 + 8 * 3
+
+
+def test_another_root_shares_nothing():
+    rig, prompt = Rig(pages=16), random_tokens(40, seed=0)
+    cached = []
+    for root in (b"a", b"b", b"a"):
+        request = rig.add(prompt, root=root)
+        rig.drain()
+        cached.append(request.cached_tokens)
+    assert cached == [0, 0, 39]
+
+
+def test_streams_get_a_token_in_every_step_of_a_long_prompt():
+    rig = Rig(pages=64, budget=32)
+    stream = rig.add(random_tokens(20, seed=1), 50, remote=True)
+    rig.add(random_tokens(500, seed=2))
+    rig.step()
+    rig.pull(stream)
+    for count in range(1, 10):
+        assert [len(chunk.tokens) for chunk in rig.step().chunks] == [1, 31]
+        assert len(stream.generated) == count
+
+
+def test_a_reservation_counts_as_in_use_and_gives_way_to_an_older_stream():
+    rig = Rig(pages=4)
+    rig.add(random_tokens(16, seed=1), 10)
+    reserved = rig.add(random_tokens(40, seed=2), 4, remote=True)
+    rig.step()
+    assert rig.pool.usage().in_use == 4 * PAGE_TOKENS
+    rig.step()
+    assert [type(event) for r, event in rig.events if r is reserved] == [Reserved, Revoked]
+    rig.drain()
+    assert reserved.generated == expected_output(reserved.prompt, 4)
+
+
+def test_eviction_takes_the_end_of_the_oldest_sequence():
+    rig = Rig(pages=8)
+    old, new = random_tokens(64, seed=1), random_tokens(64, seed=2)
+    for prompt in (old, new, random_tokens(16, seed=3)):
+        rig.add(prompt, None)
+        rig.drain()
+    again = [rig.add(new, None), rig.add(old, None)]
+    rig.drain()
+    assert [request.cached_tokens for request in again] == [64, 48]
+
+
+def test_a_growing_conversation_leaves_no_stale_copies():
+    rig, tokens = Rig(pages=64), [7]
+    for turn in range(12):
+        request = rig.add([*tokens, turn], 5)
+        rig.drain()
+        assert request.cached_tokens == len(tokens) - 1
+        tokens = request.tokens
+    assert rig.pool.usage().cached == pages_for(len(tokens) - 1) * PAGE_TOKENS
+
+
+def test_a_failed_step_fails_only_its_requests():
+    rig = Rig(pages=16, sequences=1)
+    doomed, spared = rig.add([1, 2, 3]), rig.add([1, 2, 3])
+    rig.scheduler.update([Result(error="broken") for _ in rig.scheduler.plan().chunks])
+    rig.drain()
+    assert rig.events[0] == (doomed, Failed("broken"))
+    assert spared.generated == expected_output([1, 2, 3], 4)
+
+
+def test_releasing_a_page_twice_is_an_error():
+    pool = PagePool(2)
+    pages = pool.allocate(1)
+    pool.release(pages)
+    with pytest.raises(ValueError, match="released twice"):
+        pool.release(pages)

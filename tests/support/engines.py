@@ -1,0 +1,52 @@
+"""Drives a scheduler and a runner in this process."""
+
+import random
+
+from warmturn.engine.page_pool import PagePool
+from warmturn.engine.request import Request, State
+from warmturn.engine.scheduler import Scheduler
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.settings import CommonSettings, EngineSettings
+from warmturn.worker.loading import load_engine
+
+
+def sampling(**settings):
+    return pb.Sampling(**({"top_p": 1, "repetition_penalty": 1, "max_tokens": 8} | settings))
+
+
+def random_tokens(count, seed):
+    generator = random.Random(seed)
+    return [generator.randrange(4, 260) for _ in range(count)]
+
+
+def assert_nothing_in_use(pool):
+    usage = pool.usage()
+    assert (usage.in_use, usage.held) == (0, 0)
+    assert usage.free + usage.cached == usage.total
+
+
+class LocalEngine:
+    def __init__(self, folder, **settings):
+        settings = EngineSettings(**({"kv_tokens": 2048, "threads": 2} | settings))
+        self.engine = load_engine(CommonSettings(model=str(folder)), settings)
+        self.events = []
+        self.scheduler = Scheduler(
+            PagePool(len(self.engine.pages)),
+            settings.max_num_batched_tokens,
+            settings.max_num_seqs,
+            lambda request, event: self.events.append(event),
+        )
+
+    def run(self, prompts, **settings):
+        """Runs the prompts together, and returns their requests."""
+        requests = [Request(prompt, b"root", sampling(**settings)) for prompt in prompts]
+        for request in requests:
+            self.scheduler.add(request)
+        while (plan := self.scheduler.plan()).chunks:
+            self.scheduler.update(self.engine.runner.execute(plan))
+            for request in requests:
+                if request.state is State.FINISHED:
+                    self.scheduler.close(request)
+        assert all(request.state is State.CLOSED for request in requests)
+        assert_nothing_in_use(self.scheduler.pool)
+        return requests

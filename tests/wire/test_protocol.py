@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.pages import extend_chain, root_hash
+
+SOURCE = Path(__file__).parents[2] / "src"
+
+
+def test_the_generated_code_is_current(tmp_path):
+    outputs = [f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE}", *outputs]
+    subprocess.run([*protoc, "warmturn/wire/worker.proto"], check=True)
+    for name in ("warmturn/wire/worker_pb2.py", "warmturn/wire/worker_pb2.pyi"):
+        assert (tmp_path / name).read_text() == (SOURCE / name).read_text(), "run `make proto`"
+
+
+def test_a_page_hash_covers_its_prefix_the_format_and_the_salt():
+    def last(tokens, salt="", **kv_format):
+        return extend_chain([root_hash(pb.KvFormat(**kv_format), salt)], tokens)[-1]
+
+    tokens = list(range(32))
+    assert last(tokens) == last([*tokens, 1])  # a page that is not full has no hash
+    variants = [last([9, *tokens[1:]]), last(tokens, "salt"), last(tokens, weights="other")]
+    assert len({last(tokens), *variants}) == 4
