@@ -10,7 +10,14 @@ from ..engine.models.families import read_spec
 from ..router.model import Model
 from ..wire.addresses import join_address, listen
 from ..wire.checkpoint import Checkpoint
-from ..wire.settings import CommonSettings, EngineSettings, PoolAddresses, PoolSizes, RouterSettings
+from ..wire.settings import (
+    CommonSettings,
+    DecodeSettings,
+    EngineSettings,
+    PoolAddresses,
+    PoolSizes,
+    RouterSettings,
+)
 from ..worker import limits, sizing
 from .children import Children
 from .flags import to_arguments
@@ -19,7 +26,11 @@ _ROUTER_BYTES = 250 << 20
 
 
 def serve(
-    common: CommonSettings, sizes: PoolSizes, engine: EngineSettings, router: RouterSettings
+    common: CommonSettings,
+    sizes: PoolSizes,
+    engine: EngineSettings,
+    decode: DecodeSettings,
+    router: RouterSettings,
 ) -> None:
     """Run until SIGINT or SIGTERM, or until a child exits."""
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -43,8 +54,9 @@ def serve(
         local = replace(common, model=str(checkpoint.folder.absolute()))
         worker = replace(local, host="127.0.0.1", port=0, max_model_len=size.max_model_len)
         arguments = to_arguments(worker) + to_arguments(replace(engine, kv_tokens=size.kv_tokens))
-        roles = ["prefill"] * sizes.prefill + ["decode"] * sizes.decode
-        addresses = children.addresses([children.start(role, arguments) for role in roles])
+        commands = [("prefill", arguments)] * sizes.prefill
+        commands += [("decode", arguments + to_arguments(decode))] * sizes.decode
+        addresses = children.addresses([children.start(*command) for command in commands])
 
         name = router.served_model_name or common.model
         pools = PoolAddresses(addresses[: sizes.prefill], addresses[sizes.prefill :])

@@ -1,13 +1,21 @@
 """The `warmturn` command. Each subcommand imports what it needs, so only workers load torch."""
 
 import sys
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from ..wire.errors import StartupError
-from ..wire.settings import CommonSettings, EngineSettings, PoolAddresses, PoolSizes, RouterSettings
+from ..wire.settings import (
+    CommonSettings,
+    DecodeSettings,
+    EngineSettings,
+    PoolAddresses,
+    PoolSizes,
+    RouterSettings,
+)
 from . import bench, process
 from .flags import with_flags
 
@@ -39,13 +47,17 @@ def _warmturn(
 @app.command(epilog=_EPILOG)
 @with_flags
 def serve(
-    common: CommonSettings, sizes: PoolSizes, engine: EngineSettings, router: RouterSettings
+    common: CommonSettings,
+    sizes: PoolSizes,
+    engine: EngineSettings,
+    decode: DecodeSettings,
+    router: RouterSettings,
 ) -> None:
     """Run a router and its workers on this machine."""
     process.set_up("serve", common.log_level)
     from . import deployment
 
-    deployment.serve(common, sizes, engine, router)
+    deployment.serve(common, sizes, engine, decode, router)
 
 
 @app.command(epilog=_EPILOG)
@@ -73,13 +85,14 @@ def prefill(common: CommonSettings, engine: EngineSettings) -> None:
 
 @app.command(epilog=_EPILOG)
 @with_flags
-def decode(common: CommonSettings, engine: EngineSettings) -> None:
+def decode(common: CommonSettings, engine: EngineSettings, settings: DecodeSettings) -> None:
     """Run one decode worker."""
     process.set_up("decode", common.log_level)
     from ..decode.service import handlers
     from ..worker.server import run_worker
 
-    process.run(run_worker("decode", handlers, common, engine, process.report_listening))
+    service = partial(handlers, settings)
+    process.run(run_worker("decode", service, common, engine, process.report_listening))
 
 
 app.add_typer(bench.app, name="bench")

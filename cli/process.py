@@ -22,6 +22,7 @@ def set_up(role: str, log_level: str) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Workers share cores. torch's threads would spin between operations, starving each other.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's would too
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 

@@ -1,69 +1,117 @@
-"""One request on a decode worker, from its prompt's KV to the last token of every choice."""
+"""One request on a decode worker, from its prompt's KV to the close of every choice."""
 
 import asyncio
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from ..engine.request import Event, Failed, Progress, Request, Reserved, Revoked, State
-from ..kvtransfer.agent import TransferError
+from ..engine.request import Event, Failed, Progress, Request, Reserved, Revoked
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
-from ..wire.pages import root_hash
+from ..wire.record_store import RecordStore
 from ..worker.worker import Worker
+from .conversations import Conversations
+from .grammar import GrammarConstraint, Grammars
 
-log = logging.getLogger(__name__)
+# A finished choice keeps its pages until the router says how the turn ended, or for this long.
+_CLOSE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a decode worker's requests use."""
+
+    worker: Worker
+    conversations: Conversations
+    grammars: Grammars
+    records: RecordStore
 
 
 class Generation:
     """Choice 0 obtains the prompt's KV. The others start after it, and find that in the cache."""
 
-    def __init__(self, worker: Worker, start: pb.Start, send: Callable[[pb.Output], None]) -> None:
-        sampling = start.sampling
+    def __init__(self, shared: Shared, start: pb.Start, send: Callable[[pb.Output], None]) -> None:
+        worker, sampling = shared.worker, start.sampling
         worker.check_admissible(start.prompt, sampling.max_tokens)
         if max([0, *sampling.logit_bias, *sampling.stop_token_ids]) >= worker.engine.vocabulary:
             raise RequestError("logit_bias or stop_token_ids has a token outside the vocabulary")
-        self._worker, self._start, self._send = worker, start, send
-        self._prompt = list(start.prompt)
-        self._root = root_hash(worker.engine.format, start.cache_salt)
-        self._choices: dict[int, Request] = {}
-        self._prompt_done = False
-        self._pull: asyncio.Task[None] | None = None
-        self._remote = False
+        self._shared, self._steps, self._start, self._send = shared, worker.steps, start, send
         # Logprobs of the prompt need its logits, which only this worker makes.
         remote = bool(start.prefill_address) and not sampling.prompt_logprobs
-        self._first = self._add(0, sampling, remote)
+        root = worker.root(start.cache_salt)
+        self._first = Request(list(start.prompt), root, sampling, remote=remote)
+        self._choices = {0: self._first}
+        self._deadlines: dict[int, asyncio.TimerHandle] = {}
+        self._grammar: GrammarConstraint | None = None
+        self._preparing: asyncio.Task[None] | None = None  # compiling the grammar, then pulling
+        self._prompt_done = self._remote = False
+        if start.HasField("grammar"):
+            self._prepare(self._compile())
+        else:
+            self._begin()
 
     @property
     def done(self) -> bool:
         return not self._choices
 
-    def cancel(self, choice: int | None = None) -> None:
-        """Stop one choice, or all."""
-        for index in list(self._choices) if choice is None else [choice]:
-            if request := self._choices.pop(index, None):
-                if request is self._first:
-                    self._stop_pull()
-                self._worker.steps.close(request)
+    def cancel(self) -> None:
+        self._stop_preparing()
+        for choice in list(self._choices):
+            self._end(choice)
 
-    def _add(self, choice: int, sampling: pb.Sampling, remote: bool = False) -> Request:
-        request = Request(self._prompt, self._root, sampling, choice=choice, remote=remote)
-        self._choices[choice] = request
-        self._worker.steps.add(request, partial(self._on_event, request))
+    def close(self, close: pb.Close) -> None:
+        if request := self._end(close.choice):
+            self._shared.conversations.close(self._first, request, close.accepted, close.tools)
+
+    def _end(self, choice: int) -> Request | None:
+        if deadline := self._deadlines.pop(choice, None):
+            deadline.cancel()
+        if request := self._choices.pop(choice, None):
+            self._steps.close(request)
         return request
+
+    def _prepare(self, work: Coroutine[Any, Any, None]) -> None:
+        self._preparing = asyncio.create_task(work)
+
+    def _stop_preparing(self) -> None:
+        if self._preparing is not None:
+            self._preparing.cancel()
+
+    async def _compile(self) -> None:
+        stop_tokens = self._start.sampling.stop_token_ids
+        try:
+            self._grammar = await self._shared.grammars.compile(self._start.grammar, stop_tokens)
+        except RequestError as error:
+            self._fail(error)
+        else:
+            self._begin()
+
+    async def _prefill_remotely(self) -> None:
+        start, fill = self._start, self._shared.worker.puller.fill
+        self._remote = await fill(
+            self._first, start.prefill_address, start.cache_salt, start.history_address
+        )
+
+    def _begin(self) -> None:
+        self._shared.conversations.arrive(self._first)
+        self._queue(self._first)
+
+    def _queue(self, request: Request) -> None:
+        request.constraint = self._grammar.copy() if self._grammar else None
+        self._choices[request.choice] = request
+        self._steps.add(request, partial(self._on_event, request))
 
     def _on_event(self, request: Request, event: Event) -> None:
         match event:
             case Reserved():
-                self._pull = asyncio.create_task(self._prefill_remotely(request))
+                self._prepare(self._prefill_remotely())
             case Revoked():
-                self._stop_pull()
+                self._stop_preparing()
             case Progress():
                 self._on_progress(request, event)
             case Failed(message):
-                self.cancel()
-                failure = pb.Failure(status=500, code="engine_error", message=message)
-                self._send(pb.Output(request=self._start.request, failure=failure))
+                self._fail(RequestError(message, status=500, code="engine_error"))
 
     def _on_progress(self, request: Request, progress: Progress) -> None:
         output = pb.Output(
@@ -78,33 +126,24 @@ class Generation:
         if not self._prompt_done:
             self._prompt_done = True
             output.prompt_logprobs.extend(request.prompt_scores)
-            sampling = pb.Sampling()
-            sampling.CopyFrom(self._start.sampling)
-            sampling.prompt_logprobs = False
-            for choice in range(1, self._start.choices):
-                self._add(choice, sampling)
+            self._queue_other_choices()
         if progress.finish:
-            self.cancel(request.choice)
+            later = asyncio.get_running_loop().call_later
+            self._deadlines[request.choice] = later(_CLOSE_SECONDS, self._steps.close, request)
         self._send(output)
 
-    async def _prefill_remotely(self, request: Request) -> None:
-        # The last token is left for this worker: its logits give the first generated token.
-        address, computed = self._start.prefill_address, len(request.prompt) - 1
-        try:
-            cached = await self._worker.puller.pull(
-                address, request, computed, self._start.cache_salt
-            )
-        except Exception as error:  # a transfer is only an optimisation
-            unexpected = not isinstance(error, TransferError)
-            log.warning(
-                "prefill on %s failed, computing here: %s", address, error, exc_info=unexpected
-            )
-            computed = request.computed
-        else:
-            self._remote, request.cached_tokens = True, cached
-        if request.state is State.RESERVED:  # gRPC can turn a cancellation into an error
-            self._worker.steps.resume(request, computed)
+    def _queue_other_choices(self) -> None:
+        first, sampling = self._first, pb.Sampling()
+        sampling.CopyFrom(self._start.sampling)
+        sampling.prompt_logprobs = False
+        for choice in range(1, self._start.choices):
+            self._queue(Request(first.prompt, first.chain[0], sampling, choice=choice))
 
-    def _stop_pull(self) -> None:
-        if self._pull is not None:
-            self._pull.cancel()
+    def _fail(self, error: RequestError) -> None:
+        self.cancel()
+        self._send(failure_output(self._start.request, error))
+
+
+def failure_output(request: int, error: RequestError) -> pb.Output:
+    failure = pb.Failure(status=error.status, code=error.code, message=error.message)
+    return pb.Output(request=request, failure=failure)

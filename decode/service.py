@@ -1,23 +1,51 @@
-"""Serves routers: each has one call, which carries all of its requests."""
+"""Serves routers, each on one call, and lends history to prefill workers."""
 
 import asyncio
 import contextlib
+from functools import partial
 
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
 from ..wire.outbox import Outbox
+from ..wire.pages import extend_chain
+from ..wire.record_store import RecordStore
+from ..wire.settings import DecodeSettings
+from ..worker import lending
 from ..worker.worker import Worker
-from .generation import Generation
+from .conversations import Conversations
+from .generation import Generation, Shared, failure_output
+from .grammar import Grammars
 
 
-def handlers(worker: Worker) -> rpc.Handlers:
-    return rpc.generate_handler(lambda context: _Session(worker, context).run())
+def handlers(settings: DecodeSettings, worker: Worker) -> rpc.Handlers:
+    conversations = worker.steps.scheduler.retention = Conversations(worker, settings.pin)
+    grammars = Grammars(worker.engine.folder, worker.engine.vocabulary)
+    shared = Shared(worker, conversations, grammars, RecordStore())
+    return (
+        rpc.generate_handler(lambda context: _Session(shared, context).run())
+        | rpc.lease_handler(partial(_lend_cached, worker))
+        | rpc.recall_handler(partial(_recall, shared.records))
+    )
+
+
+async def _lend_cached(worker: Worker, context: rpc.LeaseContext) -> None:
+    wanted = await lending.await_open(worker, context)
+    tokens = list(wanted.tokens)
+    chain = extend_chain([worker.root(wanted.cache_salt)], tokens)
+    match = worker.steps.scheduler.pool.index.match(chain, tokens, len(tokens))
+    pages = match.all_pages[wanted.first_page :]
+    await lending.lend(worker, context, pages, match.tokens, match.tokens)
+
+
+def _recall(records: RecordStore, wanted: pb.RecordKeys) -> pb.Records:
+    found = records.get(wanted.keys).items()
+    return pb.Records(records=[pb.Record(key=key, value=value) for key, value in found])
 
 
 class _Session:
-    def __init__(self, worker: Worker, context: rpc.GenerateContext) -> None:
-        self._worker, self._context = worker, context
+    def __init__(self, shared: Shared, context: rpc.GenerateContext) -> None:
+        self._shared, self._context = shared, context
         self._generations: dict[int, Generation] = {}
         self._outbox: Outbox[pb.Output] = Outbox()
 
@@ -29,8 +57,10 @@ class _Session:
                 for command in commands.commands:
                     if command.HasField("start"):
                         self._start(command.start)
-                    else:
-                        self._cancel(command.cancel)
+                    elif command.HasField("close"):
+                        self._close(command.close)
+                    elif generation := self._generations.pop(command.cancel.request, None):
+                        generation.cancel()
         finally:
             writer.cancel()
             for generation in self._generations.values():
@@ -38,23 +68,21 @@ class _Session:
 
     def _start(self, start: pb.Start) -> None:
         try:
-            self._generations[start.request] = Generation(self._worker, start, self._send)
+            self._generations[start.request] = Generation(self._shared, start, self._send)
         except RequestError as error:
-            failure = pb.Failure(status=error.status, code=error.code, message=error.message)
-            self._outbox.put(pb.Output(request=start.request, failure=failure))
+            self._send(failure_output(start.request, error))
 
-    def _cancel(self, cancel: pb.Cancel) -> None:
-        if generation := self._generations.get(cancel.request):
-            generation.cancel(cancel.choice if cancel.HasField("choice") else None)
-            self._forget_if_done(cancel.request)
+    def _close(self, close: pb.Close) -> None:
+        self._shared.records.put(close.records)
+        if generation := self._generations.get(close.request):
+            generation.close(close)
+            if generation.done:
+                del self._generations[close.request]
 
     def _send(self, output: pb.Output) -> None:
         self._outbox.put(output)
-        self._forget_if_done(output.request)
-
-    def _forget_if_done(self, request: int) -> None:
-        if self._generations[request].done:
-            del self._generations[request]
+        if output.HasField("failure"):
+            self._generations.pop(output.request, None)
 
     async def _write(self) -> None:
         with contextlib.suppress(*rpc.CALL_ERRORS):  # `run` sees the same failure

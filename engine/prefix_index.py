@@ -1,7 +1,8 @@
 """Finds cached pages by the tokens in them. It knows nothing of who uses a page."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..wire.pages import PAGE_TOKENS
@@ -19,6 +20,10 @@ class Match:
     def tokens(self) -> int:
         return len(self.pages) * PAGE_TOKENS + self.last_tokens
 
+    @property
+    def all_pages(self) -> list[int]:
+        return self.pages if self.last_page is None else [*self.pages, self.last_page]
+
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
@@ -33,6 +38,20 @@ class PrefixIndex:
         self._by_digest: dict[bytes, int] = {}
         # Sorted, so the page that shares the most with some tokens is beside their place.
         self._children: dict[bytes, list[tuple[_Tokens, int]]] = {}
+        self._followers: list[dict[bytes, bool]] = []
+
+    @contextmanager
+    def follow(self) -> Iterator[dict[bytes, bool]]:
+        """Yields all full pages, and then keeps noting which came (True) and went (False).
+
+        The follower clears it. A page that came and went meanwhile cancels out, which bounds it.
+        """
+        changes = dict.fromkeys(self._by_digest, True)
+        self._followers.append(changes)
+        try:
+            yield changes
+        finally:
+            self._followers = [other for other in self._followers if other is not changes]
 
     def __contains__(self, page: int) -> bool:
         return page in self._entries
@@ -71,6 +90,7 @@ class PrefixIndex:
         self._entries[page] = _Entry(parent, tokens, digest)
         if digest is not None:
             self._by_digest[digest] = page
+            self._note(digest, True)
         if place > 0:
             held, previous = children[place - 1]
             if tokens[: len(held)] == held:
@@ -87,6 +107,12 @@ class PrefixIndex:
             del self._children[entry.parent]
         if entry.digest is not None:
             del self._by_digest[entry.digest]
+            self._note(entry.digest, False)
+
+    def _note(self, digest: bytes, present: bool) -> None:
+        for changes in self._followers:
+            if changes.pop(digest, None) is None:
+                changes[digest] = present
 
 
 def _shared(first: _Tokens, second: _Tokens) -> int:

@@ -1,11 +1,12 @@
 """One sequence in the scheduler, and what the scheduler tells its owner about it."""
 
+import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from ..wire import worker_pb2 as pb
 from ..wire.pages import extend_chain
-from .step import Scores
+from .step import Chunk, Constraint, Draw, Scores, Targets
 
 
 class State(Enum):
@@ -33,7 +34,11 @@ class Request:
         self.sampling = sampling
         self.choice = choice
         self.remote = remote  # reserve pages for the prompt instead of computing it
+        self.constraint: Constraint | None = None
         self.state = State.WAITING
+        self.due = time.monotonic()  # its arrival; a policy may make it count as earlier
+        self.rank = 0.0
+        self.matched = 0  # tokens that were cached when it was last looked up
         self.generated: list[int] = []
         self.tokens = list(prompt)
         self.chain = extend_chain([root], prompt)
@@ -42,6 +47,10 @@ class Request:
         self.published = 0  # full pages offered to the prefix index
         self.cached_tokens = len(prompt)  # prompt tokens that no worker has computed for it
         self.prompt_scores: list[Scores] = []
+
+    @property
+    def missing(self) -> int:
+        return len(self.tokens) - self.computed
 
     @property
     def unscored(self) -> bool:
@@ -55,6 +64,17 @@ class Request:
         if self.unscored:
             return len(self.prompt_scores)
         return len(self.tokens) - (self.sampling is not None)
+
+    def next_chunk(self, count: int) -> Chunk:
+        start, end, sampling = self.computed, self.computed + count, self.sampling
+        draw = targets = None
+        if sampling is not None and sampling.max_tokens > 0 and end == len(self.tokens):
+            draw = Draw(sampling, self.choice, self.prompt, self.generated, self.constraint)
+        if sampling is not None and self.unscored and end > len(self.prompt_scores):
+            first = len(self.prompt_scores)
+            targets = Targets(first, self.prompt[first + 1 : end + 1], sampling.logprobs)
+        self.cached_tokens = min(self.cached_tokens, start)
+        return Chunk(start, self.tokens[start:end], self.pages, draw, targets)
 
     def accept(self, token: int) -> None:
         self.generated.append(token)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
+import numpy as np
 import torch
 
 from ..wire.pages import PAGE_TOKENS, pages_for
@@ -12,7 +13,7 @@ from .kernels.interface import Batch, Kernels, Program
 from .memory import lazy_zeros
 from .models.decoder import Decoder
 from .models.layers import Activations
-from .step import Chunk, Plan, Result
+from .step import Chunk, ConstraintError, Plan, Result
 
 # Logits are large, so they are made this many rows at a time.
 _LOGIT_ROWS = 48
@@ -39,7 +40,7 @@ class Runner:
         self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
         self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
         self._rotation = torch.empty(max_tokens, spec.head_dim)
-        self._frequencies = torch.tensor(spec.rope.frequencies)
+        self._frequencies = np.array(spec.rope.frequencies, np.float32)
         self._activations = Activations.allocate(spec, max_tokens)
         self._states = torch.empty(_LOGIT_ROWS, spec.width)
         self._logits = torch.empty(_LOGIT_ROWS, spec.vocabulary)
@@ -56,7 +57,10 @@ class Runner:
             self._forward(rows, not wanted)()
         all_logits = self._logits_of([row for row, _, _ in wanted])
         for (_, index, token), logits in zip(wanted, all_logits, strict=True):
-            _use_logits(logits, plan.chunks[index], token, results[index])
+            try:
+                _use_logits(logits, plan.chunks[index], token, results[index])
+            except ConstraintError as error:
+                results[index].error = str(error)
         return results
 
     def _fill_inputs(self, chunks: list[Chunk]) -> int:
@@ -71,20 +75,22 @@ class Runner:
                 tables += [len(pages)] * len(chunk.tokens)
                 pages += chunk.pages
         rows = len(ids)
+        # Each step flushes the processor's caches, and from cold a torch call costs several of
+        # numpy's.
         self._rows.numpy()[:, :rows] = (ids, positions, tables)
         self._pages.numpy()[: len(pages)] = pages
-        angles = self._rows[1, :rows, None] * self._frequencies
-        rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
-        torch.mul(rotation, self._model.spec.rope.magnitude, out=self._rotation[:rows])
+        angles = np.multiply.outer(np.array(positions, np.float32), self._frequencies)
+        rotation = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
+        self._rotation.numpy()[:rows] = rotation * self._model.spec.rope.magnitude
         return rows
 
-    def _logits_of(self, rows: list[int]) -> Iterator[torch.Tensor]:
+    def _logits_of(self, rows: list[int]) -> Iterator[sampler.Floats]:
         """Each row's logits, valid until the next are asked for."""
         for start in range(0, len(rows), _LOGIT_ROWS):
             part = rows[start : start + _LOGIT_ROWS]
-            self._states[: len(part)] = self._activations.residual[part]
+            self._states.numpy()[: len(part)] = self._activations.residual.numpy()[part]
             self._head(len(part))()
-            yield from self._logits[: len(part)]
+            yield from self._logits.numpy()[: len(part)]
 
     def _record_forward(self, rows: int, kv_only: bool) -> Program:
         ids, positions, tables = self._rows[:, :rows]
@@ -109,8 +115,8 @@ def _wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
             yield first_row - 1, index, None
 
 
-def _use_logits(logits: torch.Tensor, chunk: Chunk, target: int | None, result: Result) -> None:
-    if not math.isfinite(logits.sum()):
+def _use_logits(logits: sampler.Floats, chunk: Chunk, target: int | None, result: Result) -> None:
+    if not math.isfinite(logits.max()):
         result.error = "the model's logits are not finite; its weights may be damaged"
     elif chunk.targets and target is not None:
         result.target_scores.append(sampler.score(logits, target, chunk.targets.alternatives))

@@ -1,18 +1,26 @@
-"""Turns logits into tokens and logprobs. A row's outcome depends on nothing else in its batch."""
+"""Turns logits into tokens and logprobs. A row's outcome depends on nothing else in its batch.
+
+It is written in numpy: for one row at a time, torch's cost per call is most of the work.
+"""
 
 import hashlib
 import math
 import struct
 from collections import Counter
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from ..wire import worker_pb2 as pb
-from .step import Draw, Scores
+from .step import ConstraintError, Draw, Scores
+
+Floats = NDArray[np.float32]
+Tokens = NDArray[np.intp]
 
 _GREEDY_BELOW = 1e-5
-# Sorting a whole vocabulary takes longer than a small model's step, so top_p looks at few first.
-_FIRST_CANDIDATES = 64
+_LOWEST = np.finfo(np.float32).min
+# A running sum over a whole vocabulary is slow, so a draw finds its block first.
+_BLOCK = 256
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -21,77 +29,106 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return math.ldexp(int.from_bytes(digest, "little") >> 11, -53)
 
 
-def score(logits: torch.Tensor, token: int, alternatives: int) -> Scores:
-    """The model's own logprobs, before penalties, temperature and truncation."""
-    logprobs = logits.log_softmax(-1)
-    top = logprobs.topk(min(alternatives, len(logprobs)))
+def score(logits: Floats, token: int, alternatives: int) -> Scores:
+    """The model's own logprobs, before penalties, temperature, truncation and grammar."""
+    normaliser = logits.max() + np.log(_weights(logits, 1.0).sum())
+    top = _best(logits, alternatives)
     return Scores(
-        chosen=float(logprobs[token]), top_ids=top.indices.tolist(), top_values=top.values.tolist()
+        chosen=float(logits[token] - normaliser),
+        top_ids=top.tolist(),
+        top_values=(logits[top] - normaliser).tolist(),
     )
 
 
-def sample(logits: torch.Tensor, draw: Draw) -> int:
+def sample(logits: Floats, draw: Draw) -> int:
     logits = adjust(logits, draw)
-    if draw.sampling.temperature < _GREEDY_BELOW:
-        return int(logits.numpy().argmax())  # ten times as fast as torch's
-    tokens, weights = candidates(logits, draw.sampling)
-    cumulative = weights.cumsum(0, dtype=torch.float64)
-    point = uniform(draw.sampling.seed, draw.choice, len(draw.generated)) * cumulative[-1]
-    index = int(torch.searchsorted(cumulative, point, right=True))
-    return index if tokens is None else int(tokens[index])
+    if draw.constraint is None:
+        return _pick(logits, draw)
+    # After `adjust`, so that a grammar wins over min_tokens and logit_bias.
+    allowed = draw.constraint.allowed()[: len(logits)]
+    if not allowed.any():
+        raise ConstraintError("the grammar needs a token that is also a stop token")
+    token = _pick(np.where(allowed, logits, np.float32(-math.inf)), draw)
+    draw.constraint.accept(token)
+    return token
 
 
-def adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-    """Apply the penalties, logit_bias and min_tokens. The argument is left as it is."""
-    sampling, original = draw.sampling, logits
-
-    def change(tokens: list[int], values: torch.Tensor) -> torch.Tensor:
-        own = logits.clone() if logits is original else logits
-        own[tokens] = values.nan_to_num()
-        return own
-
-    if sampling.repetition_penalty != 1:
-        seen, penalty = list({*draw.prompt, *draw.generated}), sampling.repetition_penalty
-        values = logits[seen]
-        logits = change(seen, torch.where(values > 0, values / penalty, values * penalty))
+def adjust(logits: Floats, draw: Draw) -> Floats:
+    """Apply the penalties, logit_bias and min_tokens, on a copy."""
+    sampling, logits = draw.sampling, logits.copy()
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = list({*draw.prompt, *draw.generated})
+        values = logits[seen].astype(np.float64)
+        penalty = min(max(penalty, 1e-20), 1e20)  # keeps the results finite
+        logits[seen] = np.where(values > 0, values / penalty, values * penalty)
     if draw.generated and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = Counter(draw.generated)
-        cost = torch.tensor(list(counts.values())) * sampling.frequency_penalty
-        logits = change(list(counts), logits[list(counts)] - cost - sampling.presence_penalty)
+        cost = np.array(list(counts.values())) * sampling.frequency_penalty
+        logits[list(counts)] -= cost + sampling.presence_penalty
     if bias := dict(sampling.logit_bias):
-        logits = change(list(bias), logits[list(bias)] + torch.tensor(list(bias.values())))
-    if len(draw.generated) < sampling.min_tokens and sampling.stop_token_ids:
-        logits = change(list(sampling.stop_token_ids), torch.tensor(-math.inf))
+        logits[list(bias)] += list(bias.values())
+    if len(draw.generated) < sampling.min_tokens:
+        logits[list(sampling.stop_token_ids)] = _LOWEST
     return logits
 
 
-def candidates(
-    logits: torch.Tensor, sampling: pb.Sampling
-) -> tuple[torch.Tensor | None, torch.Tensor]:
+def candidates(logits: Floats, sampling: pb.Sampling) -> tuple[Tokens | None, Floats]:
     """The tokens left by top_k, top_p and min_p, in that order, and their relative weights.
 
     None stands for the whole vocabulary.
     """
-    # The best token has weight 1. The floor keeps exp away from subnormals, which are slow.
-    exponents = (logits - logits.max()) / sampling.temperature
-    weights = exponents.clamp(min=-80).exp_().masked_fill_(exponents < -80, 0)
-    tokens = None
-    if 0 < sampling.top_k < len(weights):
-        weights, tokens = weights.topk(sampling.top_k)
+    tokens = _best(logits, sampling.top_k) if 0 < sampling.top_k < len(logits) else None
+    weights = _weights(logits if tokens is None else logits[tokens], sampling.temperature)
     if sampling.top_p < 1:
-        weights, nucleus = _nucleus(weights, sampling.top_p)
-        tokens = nucleus if tokens is None else tokens[nucleus]
+        nucleus = _nucleus(weights, sampling.top_p)
+        tokens, weights = nucleus if tokens is None else tokens[nucleus], weights[nucleus]
     if sampling.min_p > 0:
-        weights = weights.masked_fill(weights < sampling.min_p, 0)
+        weights *= weights >= sampling.min_p
     return tokens, weights
 
 
-def _nucleus(weights: torch.Tensor, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
-    wanted = top_p * weights.sum(dtype=torch.float64)
-    count = _FIRST_CANDIDATES
-    while True:
-        top = weights.topk(min(count, len(weights)))
-        kept = int(torch.searchsorted(top.values.cumsum(0, dtype=torch.float64), wanted)) + 1
-        if kept <= len(top.values) or count >= len(weights):
-            return top.values[:kept], top.indices[:kept]
-        count *= 8
+def _pick(logits: Floats, draw: Draw) -> int:
+    if draw.sampling.temperature < _GREEDY_BELOW:
+        return int(logits.argmax())
+    tokens, weights = candidates(logits, draw.sampling)
+    share = uniform(draw.sampling.seed, draw.choice, len(draw.generated))
+    block, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), share)
+    index = block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], share)[0]
+    return index if tokens is None else int(tokens[index])
+
+
+def _locate(weights: Floats, share: float) -> tuple[int, float]:
+    """The weight in which `share` of the total falls, and how far through that weight."""
+    cumulative = weights.cumsum(dtype=np.float64)
+    point = share * float(cumulative[-1])
+    index = int(cumulative.searchsorted(point, "right"))
+    before = float(cumulative[index - 1]) if index else 0.0
+    return index, min((point - before) / float(weights[index]), math.nextafter(1, 0))
+
+
+def _weights(logits: Floats, temperature: float) -> Floats:
+    """The best token has weight 1. The floor keeps exp away from subnormals, which are slow."""
+    floor = -80 * temperature
+    exponents = logits - logits.max()
+    possible = exponents > floor
+    np.maximum(exponents, floor, out=exponents)
+    exponents /= temperature
+    weights: Floats = np.exp(exponents, out=exponents)
+    weights *= possible
+    return weights
+
+
+def _best(values: Floats, count: int) -> Tokens:
+    """The places of the `count` largest values, largest first."""
+    if count == 0:
+        return np.empty(0, np.intp)
+    places = np.argpartition(values, -min(count, len(values)))[-count:]
+    return places[np.lexsort((places, -values[places]))]
+
+
+def _nucleus(weights: Floats, top_p: float) -> Tokens:
+    total = float(weights.sum(dtype=np.float64))
+    # All lighter tokens together weigh less than top_p leaves out, so they need no sorting.
+    heavy = np.flatnonzero(weights >= (1 - top_p) * total / len(weights) / 2)
+    heavy = heavy[np.argsort(-weights[heavy])]
+    return heavy[: int(weights[heavy].cumsum(dtype=np.float64).searchsorted(top_p * total)) + 1]

@@ -3,31 +3,39 @@
 A step is `plan`, execute, `update`. While it executes, requests may be added, resumed and closed.
 """
 
-from collections import deque
+import heapq
+import math
+from bisect import insort
 from collections.abc import Callable
+from operator import attrgetter
 
+from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, pages_for
 from .page_pool import PagePool
+from .policy import Retention, StepBudget, rank
 from .prefix_index import Match
 from .request import Event, Failed, Progress, Request, Reserved, Revoked, State
-from .step import Chunk, Draw, Plan, Result, Targets
+from .step import Chunk, Plan, Result
+
+_BY_RANK = attrgetter("rank")
 
 
 class Scheduler:
     def __init__(
         self,
         pool: PagePool,
-        max_tokens: int,
+        costs: pb.Costs,
         max_sequences: int,
         notify: Callable[[Request, Event], None],
     ) -> None:
         """`notify` is called once `plan` or `update` has left everything consistent."""
         self.pool = pool
-        self.waiting: deque[Request] = deque()
+        self.retention = Retention()
+        self.waiting: list[Request] = []  # by rank
         self.running: list[Request] = []  # oldest first, reservations included
         self.tokens_computed = 0
         self.preemptions = 0
-        self._max_tokens = max_tokens
+        self._costs = costs
         self._max_sequences = max_sequences
         self._notify = notify
         self._events: list[tuple[Request, Event]] = []
@@ -36,7 +44,9 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """The request must fit in the pool at its longest."""
-        self.waiting.append(request)
+        request.matched = self._match(request).tokens
+        request.rank = rank(self._costs, request, request.matched)
+        insort(self.waiting, request, key=_BY_RANK)
 
     def resume(self, request: Request, computed: int) -> None:
         """End a reservation, whose first `computed` tokens are now in its pages."""
@@ -47,6 +57,7 @@ class Scheduler:
         """End a request, finished or not. What it computed stays cached."""
         if request.state is State.WAITING:
             self.waiting.remove(request)
+            self.retention.dequeued(request)
         elif request.state in (State.RESERVED, State.RUNNING):
             self.running.remove(request)
         request.state = State.CLOSED
@@ -57,12 +68,15 @@ class Scheduler:
         """The next step. If it has chunks, `update` must follow."""
         self._plan = Plan()
         self._grow()
-        budget = self._max_tokens
-        # Streams go first, so that a long prompt only gets what they leave.
-        for request in sorted(self.running, key=lambda r: len(r.tokens) - r.computed > 1):
-            if request.state is State.RUNNING and budget > 0:
-                budget -= self._schedule(request, budget)
-        self._admit_waiting(budget)
+        budget, prompts = StepBudget(self._costs), []
+        # Streams go first, so that prompts only get what they leave.
+        for request in self.running:
+            if request.state is State.RUNNING and request.missing > 1:
+                request.rank = rank(self._costs, request, request.computed)
+                prompts.append(request)
+            elif request.state is State.RUNNING and budget.take_stream():
+                self._stepping[request] = request.next_chunk(request.missing)
+        self._schedule_prompts(sorted(prompts, key=_BY_RANK), budget)
         self._plan.chunks = list(self._stepping.values())
         self._flush()
         return self._plan
@@ -86,87 +100,91 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each stream the page for its next token, preempting the newest requests for it."""
         for request in list(self.running):
-            while request.state is State.RUNNING and len(request.pages) < pages_for(
-                len(request.tokens)
-            ):
+            needed = pages_for(len(request.tokens))
+            while request.state is State.RUNNING and len(request.pages) < needed:
                 if self.pool.available:
                     request.pages += self.pool.allocate(1)
-                else:
+                elif not self.retention.give_way(request, 1, urgent=True):
                     self._preempt(self.running.pop())
 
     def _preempt(self, request: Request) -> None:
         if request.state is State.RESERVED:
             self._events.append((request, Revoked()))
         self._release(request)
-        request.state = State.WAITING
-        self.waiting.appendleft(request)
+        request.state, request.rank = State.WAITING, -math.inf
+        self.waiting.insert(0, request)
         self.preemptions += 1
 
-    def _admit_waiting(self, budget: int) -> None:
-        passed_over: list[Request] = []
-        while self.waiting and len(self.running) < self._max_sequences:
-            request = self.waiting[0]
-            if budget == 0 and not request.remote:
-                break
-            match = self.pool.index.match(request.chain, request.tokens, request.reusable)
-            reserve = request.remote and match.tokens < request.reusable
-            if not reserve and (budget == 0 or self._next_page_is_coming(request, match)):
-                passed_over.append(self.waiting.popleft())
-                continue
-            if not self._give_pages(request, match, copy=not reserve):
-                break
-            self.running.append(self.waiting.popleft())
-            request.remote = False
-            request.state = State.RESERVED if reserve else State.RUNNING
-            if reserve:
-                self._events.append((request, Reserved()))
-            else:
-                budget -= self._schedule(request, budget)
-        self.waiting.extendleft(reversed(passed_over))
+    def _schedule_prompts(self, started: list[Request], budget: StepBudget) -> None:
+        """Started and waiting prompts compete by rank. None passes one that waits for memory."""
+        admitting = True
+        for request in heapq.merge(started, list(self.waiting), key=_BY_RANK):
+            if request.state is State.WAITING and admitting:
+                admitting = len(self.running) < self._max_sequences and self._admit(request, budget)
+            if request.state is State.RUNNING:
+                count = budget.allowance(request.computed, request.missing)
+                if count or not request.missing:
+                    budget.take_prompt(request.computed, count, count == request.missing)
+                    self._stepping[request] = request.next_chunk(count)
 
-    def _next_page_is_coming(self, request: Request, match: Match) -> bool:
-        """Whether a running request is about to compute the first page that this one lacks."""
-        page = len(match.pages)
-        return (page + 1) * PAGE_TOKENS <= request.reusable and any(
-            other.state is State.RUNNING
-            and other.published <= page < len(other.chain) - 1
-            and other.chain[page + 1] == request.chain[page + 1]
-            for other in self.running
-        )
-
-    def _give_pages(self, request: Request, match: Match, copy: bool) -> bool:
-        """Take pages for all known tokens at once: no two prompts can then block each other."""
+    def _admit(self, request: Request, budget: StepBudget) -> bool:
+        """Start the request if this step has a use for it. False means that memory is short."""
+        if not request.remote and not budget.allowance(request.matched, 1):
+            return True
+        match = self._match(request)
+        reserve = request.remote and match.tokens < request.reusable
+        if not reserve and (
+            not budget.allowance(match.tokens, max(len(request.tokens) - match.tokens, 1))
+            or self._next_page_is_coming(request, match)
+        ):
+            return True
+        # Pages for all known tokens are taken at once: no two prompts can then block each other.
         needed = pages_for(len(request.tokens)) - len(match.pages)
-        if self.pool.available_after_sharing(match.pages) < needed:
-            return False
-        self.pool.share(match.pages)
-        request.published = len(match.pages)
-        request.computed = len(match.pages) * PAGE_TOKENS
-        source = match.last_page if copy else None
-        if source is not None and self.pool.available_after_sharing([source]) < needed:
-            source = None
-        if source is not None:
-            self.pool.share([source])
-        request.pages = match.pages + self.pool.allocate(needed)
-        if source is not None:
-            self._plan.copies.append((source, request.pages[request.published]))
-            request.computed += match.last_tokens
+        while (shortfall := needed - self.pool.available_after_sharing(match.pages)) > 0:
+            if not self.retention.give_way(request, shortfall, urgent=not self.pool.busy):
+                return False
+        self._give_pages(request, match, needed, copy=not reserve)
+        self.waiting.remove(request)
+        self.running.append(request)
+        self.retention.dequeued(request)
+        request.remote = False
+        request.state = State.RESERVED if reserve else State.RUNNING
+        if reserve:
+            self._events.append((request, Reserved()))
         return True
 
-    def _schedule(self, request: Request, budget: int) -> int:
-        start, sampling = request.computed, request.sampling
-        end = min(len(request.tokens), start + budget)
-        draw = targets = None
-        if sampling is not None and sampling.max_tokens > 0 and end == len(request.tokens):
-            draw = Draw(sampling, request.choice, request.prompt, request.generated)
-        if sampling is not None and request.unscored and end > len(request.prompt_scores):
-            first = len(request.prompt_scores)
-            targets = Targets(first, request.prompt[first + 1 : end + 1], sampling.logprobs)
-        request.cached_tokens = min(request.cached_tokens, start)
-        self._stepping[request] = Chunk(
-            start, request.tokens[start:end], request.pages, draw, targets
-        )
-        return end - start
+    def _match(self, request: Request) -> Match:
+        return self.pool.index.match(request.chain, request.tokens, request.reusable)
+
+    def _next_page_is_coming(self, request: Request, match: Match) -> bool:
+        """Whether another request is about to bring the first page that this one lacks."""
+        first, usable = len(match.pages), request.reusable // PAGE_TOKENS
+        for other in self.running:
+            page, end = first, min(usable, len(other.chain) - 1)
+            if other.state is State.RESERVED:
+                # Its pages come all at once, so they are worth waiting for only if most are shared.
+                page = (first + max(usable, len(other.chain) - 1)) // 2
+            if (
+                other.published <= first <= page < end
+                and other.chain[page + 1] == request.chain[page + 1]
+            ):
+                return True
+        return False
+
+    def _give_pages(self, request: Request, match: Match, needed: int, copy: bool) -> None:
+        self.pool.share(match.pages)
+        source = [] if match.last_page is None else [match.last_page]
+        if self.pool.available_after_sharing(source) < needed:
+            source = []
+        self.pool.share(source)
+        request.pages = match.pages + self.pool.allocate(needed)
+        request.published = len(match.pages)
+        request.computed = request.matched = len(match.pages) * PAGE_TOKENS
+        if source and copy:
+            self._plan.copies.append((source[0], request.pages[request.published]))
+            request.computed = request.matched = match.tokens
+        else:  # it was only kept from eviction, for a prefill worker to pull
+            self.pool.release(source)
 
     def _advance(self, request: Request, result: Result) -> None:
         if result.error:

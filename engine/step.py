@@ -2,10 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..wire import worker_pb2 as pb
 
 Scores = pb.Logprobs
+
+
+class ConstraintError(Exception):
+    pass
+
+
+class Constraint(Protocol):
+    """Limits which tokens may be drawn. Only the runner calls it. May raise ConstraintError."""
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """By token id. It may be longer than the vocabulary."""
+
+    def accept(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +33,7 @@ class Draw:
     choice: int
     prompt: Sequence[int]
     generated: Sequence[int]
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,12 +5,12 @@ from functools import partial
 
 import grpc
 
-from ..engine.request import Event, Failed, Request
+from ..engine.request import Event, Failed, Progress, Request, Reserved, Revoked
 from ..kvtransfer import lease
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
-from ..wire.pages import format_difference, root_hash
+from ..worker import lending
 from ..worker.worker import Worker
 
 
@@ -20,32 +20,43 @@ def handlers(worker: Worker) -> rpc.Handlers:
 
 async def _lease(worker: Worker, context: rpc.LeaseContext) -> None:
     """gRPC cancels this when the reader leaves, which stops the work and frees the pages."""
-    wanted = await lease.await_open(context)
-    if difference := format_difference(worker.engine.format, wanted.format):
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, difference)
+    wanted = await lending.await_open(worker, context)
     try:
         worker.check_admissible(wanted.tokens, 0)
     except RequestError as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, error.message)
 
-    request = Request(list(wanted.tokens), root_hash(worker.engine.format, wanted.cache_salt))
-    events: asyncio.Queue[Event] = asyncio.Queue()
-    worker.steps.add(request, events.put_nowait)
+    root = worker.root(wanted.cache_salt)
+    request = Request(list(wanted.tokens), root, remote=bool(wanted.history_address))
     try:
         async with lease.working(context):
-            event = await events.get()
-        if isinstance(event, Failed):
-            await context.abort(grpc.StatusCode.INTERNAL, event.message)
+            outcome = await _compute(worker, request, wanted)
+        if isinstance(outcome, Failed):
+            await context.abort(grpc.StatusCode.INTERNAL, outcome.message)
         pages = request.pages[wanted.first_page :]
-        worker.steps.hold(pages)
+        await lending.lend(worker, context, pages, len(request.prompt), request.cached_tokens)
     finally:
         worker.steps.close(request)
 
-    grant = pb.Grant(
-        source=worker.transport.source, pages=pages, cached_tokens=request.cached_tokens
-    )
+
+async def _compute(worker: Worker, request: Request, wanted: pb.OpenLease) -> Progress | Failed:
+    """History that a decode worker holds is pulled from it first."""
+    outcomes: asyncio.Queue[Progress | Failed] = asyncio.Queue()
+    pulls: list[asyncio.Task[bool]] = []
+
+    def listen(event: Event) -> None:
+        match event:
+            case Reserved():
+                pull = worker.puller.fill(request, wanted.history_address, wanted.cache_salt)
+                pulls.append(asyncio.create_task(pull))
+            case Revoked():
+                pulls.pop().cancel()
+            case _:
+                outcomes.put_nowait(event)
+
+    worker.steps.add(request, listen)
     try:
-        with worker.transport.serving():
-            await lease.lend(context, grant)
+        return await outcomes.get()
     finally:
-        worker.steps.unhold(pages)
+        for pull in pulls:
+            pull.cancel()

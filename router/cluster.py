@@ -20,6 +20,7 @@ _COUNTERS = (
     "preemptions",
     "overlapped_steps",
 )
+_PIN_FIGURES = ("made", "hit", "expired", "revoked", "pressure")
 
 
 class Cluster:
@@ -85,4 +86,8 @@ class Cluster:
             "max_model_len": report.max_model_len,
             "kv": {name: getattr(report.kv, name) for name in pb.KvUsage.DESCRIPTOR.fields_by_name},
             **{name: getattr(report, name) for name in _COUNTERS},
+            "pins": {
+                **{name: getattr(report.pins, name) for name in _PIN_FIGURES},
+                "seconds_by_tool": dict(report.pins.seconds_by_tool),
+            },
         }

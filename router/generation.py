@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
@@ -11,10 +11,20 @@ from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
 from ..wire.outbox import Outbox
 from .choice import Choice, Delta
-from .placement import Placement, Placer
+from .placement import Placement
+from .placer import Placer
+from .records import Records
 from .session import Session
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    """What the decode worker is told when a choice ends."""
+
+    tools: Sequence[str] = ()  # that were called; its KV is then pinned
+    records: Mapping[bytes, bytes] = field(default_factory=dict)  # for `Records.fetch`
 
 
 @dataclass
@@ -25,6 +35,8 @@ class Prompt:
     start: pb.Start
     choices: list[Choice]
     follows_a_reply: bool
+    # Called when a choice has finished, before its last delta is yielded.
+    end_turn: Callable[[Choice], TurnEnd] = lambda choice: TurnEnd()
     # From the worker:
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     cached_tokens: int = 0
@@ -44,21 +56,26 @@ class _Running:
 class Generation:
     """Leaving the `with` block stops whatever is still running."""
 
-    def __init__(self, request_id: str, placer: Placer, prompts: list[Prompt]) -> None:
+    def __init__(
+        self, request_id: str, placer: Placer, records: Records, prompts: list[Prompt]
+    ) -> None:
         self.prompts = prompts
         self.route = self.decode_worker = ""  # of the prompt that answered first
-        self._id, self._placer = request_id, placer
+        self._id, self._placer, self._records = request_id, placer, records
         self._running: list[_Running] = []
         self._inbox: Outbox[tuple[_Running, pb.Output]] = Outbox()
         self._started = time.monotonic()
 
     def __enter__(self) -> "Generation":
-        for prompt in self.prompts:
-            placement = self._placer.place(prompt.start, prompt.follows_a_reply)
-            prompt.start.prefill_address = placement.prefill.address if placement.prefill else ""
-            running = _Running(prompt, placement, placement.decode.session())
-            running.session.start(prompt.start, partial(self._receive, running))
-            self._running.append(running)
+        try:
+            for prompt in self.prompts:
+                placement = self._placer.place(prompt.start, prompt.follows_a_reply)
+                running = _Running(prompt, placement, placement.route.decode.session())
+                running.session.start(prompt.start, partial(self._receive, running))
+                self._running.append(running)
+        except Exception as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(
@@ -69,7 +86,7 @@ class Generation:
             running.placement.release()
         finished = all(prompt.finished for prompt in self.prompts)
         log.info(
-            "%s %s: %s on %s, %d prompt tokens (%d cached), %d generated, %.2f s",
+            "%s %s: %s on %s, %d prompt tokens (%d reused), %d generated, %.2f s; %s",
             self._id,
             "finished" if finished else "failed" if isinstance(error, Exception) else "abandoned",
             self.route or "no route",
@@ -78,6 +95,7 @@ class Generation:
             self.cached_tokens,
             self.completion_tokens,
             time.monotonic() - self._started,
+            self._explanation(),
         )
 
     @property
@@ -111,6 +129,12 @@ class Generation:
             if deltas:
                 yield deltas
 
+    def _explanation(self) -> str:
+        if not self._running or not self.route:
+            return "nothing was generated"
+        first = self._running[0]
+        return first.placement.explain(first.prompt.cached_tokens)
+
     def _receive(self, running: _Running, output: pb.Output) -> None:
         running.placement.prompt_computed()
         self._inbox.put((running, output))
@@ -126,7 +150,14 @@ class Generation:
         prompt.cached_tokens = output.cached_tokens
         delta = choice.add(output.tokens, output.logprobs, output.finish)
         if delta.finish:
-            running.placement.remember(prompt.tokens + choice.tokens[:-1])
-            if not output.finish:
-                running.session.cancel_choice(output.request, output.choice)
+            running.placement.finish(prompt.tokens, choice.tokens)
+            end = prompt.end_turn(choice)
+            close = pb.Close(
+                request=output.request,
+                choice=output.choice,
+                accepted=len(choice.tokens),
+                tools=end.tools,
+                records=self._records.keep(end.records),
+            )
+            running.session.close_choice(close)
         return delta

@@ -8,12 +8,12 @@ from typing import Literal, NoReturn
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from .session import Session
+from .worker_view import CacheView, LoadView
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
-_RETRY_SECONDS = 0.1
-_ANSWER_SECONDS = 10.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 1.0
+_SILENCE_SECONDS = 10.0
 
 State = Literal["ready", "unreachable", "incompatible"]
 
@@ -25,8 +25,9 @@ class Link:
         self.state: State = "unreachable"
         self.problem = ""
         self.report = pb.Report()
+        self.cache, self.load = CacheView(), LoadView()
         self._config_digest = config_digest
-        self._client = rpc.WorkerClient(address)
+        self.client = rpc.WorkerClient(address)
         self._session: Session | None = None
 
     @property
@@ -35,21 +36,40 @@ class Link:
 
     def session(self) -> Session:
         if self._session is None or self._session.ended:
-            self._session = Session(self._client.generate(), self.report.id, self._on_lost)
+            self._session = Session(self.client.generate(), self.report.id, self._on_lost)
         return self._session
 
     async def watch(self) -> NoReturn:
-        retry = _RETRY_SECONDS
+        retry = _FIRST_RETRY_SECONDS
         while True:
-            try:
-                await self.refresh(_ANSWER_SECONDS)
-            except rpc.CALL_ERRORS as error:
-                self._on_lost(rpc.describe_error(error))
-            retry = _RETRY_SECONDS if self.ready else min(2 * retry, _POLL_SECONDS)
-            await asyncio.sleep(_POLL_SECONDS if self.ready else retry)
+            problem = await self._follow_updates()
+            retry = _FIRST_RETRY_SECONDS if self.ready else min(2 * retry, _LONGEST_RETRY_SECONDS)
+            self._on_lost(problem)
+            await asyncio.sleep(retry)
 
     async def refresh(self, seconds: float) -> None:
-        self.report = report = await self._client.describe(seconds)
+        """Get a report now, not with the next update."""
+        self._accept(await self.client.describe(seconds))
+
+    async def _follow_updates(self) -> str:
+        """Returns why they stopped."""
+        call, cache = self.client.watch(), CacheView()
+        try:
+            while True:
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    update = await call.read()
+                if not isinstance(update, pb.Update):
+                    return "it stopped"
+                self.cache = cache  # the call's first update lists every page
+                cache.apply(update)
+                self._accept(update.report)
+        except rpc.CALL_ERRORS as error:
+            return rpc.describe_error(error)
+        finally:
+            call.cancel()
+
+    def _accept(self, report: pb.Report) -> None:
+        self.report, self.load.reported = report, report.load
         if report.role != self.role:
             self._become("incompatible", f"it is a {report.role} worker")
         elif report.config_digest != self._config_digest:
@@ -61,7 +81,7 @@ class Link:
         if self._session is not None:
             self._session.end("the router is stopping")
         with contextlib.suppress(*rpc.CALL_ERRORS):
-            await self._client.close()
+            await self.client.close()
 
     def _on_lost(self, problem: str) -> None:
         self._become("unreachable", problem)

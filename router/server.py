@@ -15,7 +15,7 @@ from ..wire.settings import CommonSettings, PoolAddresses, RouterSettings
 from .api.app import create_app
 from .cluster import Cluster
 from .model import Model
-from .placement import Placer
+from .placer import Placer
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ async def run_router(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model), settings)
     cluster = Cluster(addresses, model.config_digest)
-    placer = Placer(cluster, settings.routing)
+    placer = Placer(cluster, settings)
     config = uvicorn.Config(
         create_app(model, cluster, placer, settings.api_key, common.max_model_len),
         http="httptools",

@@ -30,8 +30,8 @@ class Session:
         self._receivers[start.request] = receiver
         self._outbox.put(pb.Command(start=start))
 
-    def cancel_choice(self, request: int, choice: int) -> None:
-        self._outbox.put(pb.Command(cancel=pb.Cancel(request=request, choice=choice)))
+    def close_choice(self, close: pb.Close) -> None:
+        self._outbox.put(pb.Command(close=close))
 
     def close(self, request: int, finished: bool) -> None:
         if self._receivers.pop(request, None) and not finished:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import grpc
 
@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     GenerateContext: TypeAlias = grpc.aio.ServicerContext[pb.Commands, pb.Outputs]
     LeaseCall: TypeAlias = grpc.aio.StreamStreamCall[pb.LeaseRequest, pb.LeaseReply]
     LeaseContext: TypeAlias = grpc.aio.ServicerContext[pb.LeaseRequest, pb.LeaseReply]
+    WatchCall: TypeAlias = grpc.aio.UnaryStreamCall[pb.Empty, pb.Update]
+    WatchContext: TypeAlias = grpc.aio.ServicerContext[pb.Empty, pb.Update]
 else:
-    GenerateCall = GenerateContext = LeaseCall = LeaseContext = Any
+    WatchCall = WatchContext = GenerateCall = GenerateContext = LeaseCall = LeaseContext = Any
 
 # A call fails with one of these when the other end is gone.
 CALL_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError, TimeoutError)
@@ -43,6 +45,19 @@ class WorkerClient:
         )
         return await method(pb.Empty(), timeout=seconds)
 
+    def watch(self) -> WatchCall:
+        method = self._channel.unary_stream(
+            f"/{_SERVICE}/Watch", pb.Empty.SerializeToString, pb.Update.FromString
+        )
+        call: Any = method(pb.Empty())
+        return cast(WatchCall, call)
+
+    async def recall(self, keys: pb.RecordKeys, seconds: float) -> pb.Records:
+        method = self._channel.unary_unary(
+            f"/{_SERVICE}/Recall", pb.RecordKeys.SerializeToString, pb.Records.FromString
+        )
+        return await method(keys, timeout=seconds)
+
     def generate(self) -> GenerateCall:
         call: GenerateCall = self._stream("Generate", pb.Commands, pb.Outputs)
         return call
@@ -69,6 +84,28 @@ def describe_handler(describe: Callable[[], pb.Report]) -> Handlers:
     return {
         "Describe": grpc.unary_unary_rpc_method_handler(
             handle, pb.Empty.FromString, pb.Report.SerializeToString
+        )
+    }
+
+
+def watch_handler(watch: Callable[[WatchContext], Awaitable[None]]) -> Handlers:
+    async def handle(request: pb.Empty, context: WatchContext) -> None:
+        await watch(context)
+
+    return {
+        "Watch": grpc.unary_stream_rpc_method_handler(
+            handle, pb.Empty.FromString, pb.Update.SerializeToString
+        )
+    }
+
+
+def recall_handler(recall: Callable[[pb.RecordKeys], pb.Records]) -> Handlers:
+    async def handle(request: pb.RecordKeys, context: object) -> pb.Records:
+        return recall(request)
+
+    return {
+        "Recall": grpc.unary_unary_rpc_method_handler(
+            handle, pb.RecordKeys.FromString, pb.Records.SerializeToString
         )
     }
 

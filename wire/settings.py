@@ -1,7 +1,10 @@
 """Every setting of the servers. Each field is a flag, an environment variable and a config key."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from .errors import StartupError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -39,7 +42,22 @@ class EngineSettings:
         None, "Compute threads in each worker. Default: one for each core.", min=1, max=256
     )
     max_num_batched_tokens: int = _flag(512, "The most tokens in one step.", min=1, max=65536)
+    step_budget_ms: float = _flag(
+        100.0, "The most that prompt tokens add to a step while streams are running.", min=1
+    )
+    enable_prefix_caching: bool = _flag(True, "Reuse KV between requests.")
     max_num_seqs: int = _flag(256, "The most sequences that a worker runs at once.", min=1)
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    pin: str = _flag(
+        "learned", "How long KV is pinned after a tool call.", metavar="learned|off|SECONDS"
+    )
+
+    def __post_init__(self) -> None:
+        if self.pin not in ("learned", "off") and not re.fullmatch(r"\d*\.?\d+", self.pin):
+            raise StartupError(f"--pin takes learned, off or a number of seconds, not '{self.pin}'")
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,11 @@ class RouterSettings:
     api_key: str | None = _flag(None, "Require this bearer token, except for the probes.")
     chat_template: str | None = _flag(None, "A Jinja file to use as the chat template.")
     routing: Routing = _flag("ppd", "When prompts go through a prefill worker.")
+    ttft_weight: float = _flag(1.0, "ppd: how much time to first token counts.", min=0, max=1e6)
+    tpot_weight: float = _flag(1.0, "ppd: how much slowing other streams counts.", min=0, max=1e6)
+    tool_call_parser: Literal["auto", "granite", "hermes", "llama3_json", "mistral"] = _flag(
+        "auto", "How the model writes tool calls. Default: judged from its template."
+    )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class KvUsage(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps")
+    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,10 @@ class Report(_message.Message):
     TOKENS_PULLED_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     OVERLAPPED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHING_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    PINS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -72,7 +76,70 @@ class Report(_message.Message):
     tokens_pulled: int
     preemptions: int
     overlapped_steps: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ...) -> None: ...
+    prefix_caching: bool
+    load: Load
+    costs: Costs
+    pins: Pins
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("streams", "stream_context", "prompts", "prompt_seconds")
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    streams: int
+    stream_context: int
+    prompts: int
+    prompt_seconds: float
+    def __init__(self, streams: _Optional[int] = ..., stream_context: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ...) -> None: ...
+
+class Costs(_message.Message):
+    __slots__ = ("step", "pull_latency", "pull_seconds_per_token", "step_budget", "max_step_tokens")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PULL_LATENCY_FIELD_NUMBER: _ClassVar[int]
+    PULL_SECONDS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STEP_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    step: _containers.RepeatedScalarFieldContainer[float]
+    pull_latency: float
+    pull_seconds_per_token: float
+    step_budget: float
+    max_step_tokens: int
+    def __init__(self, step: _Optional[_Iterable[float]] = ..., pull_latency: _Optional[float] = ..., pull_seconds_per_token: _Optional[float] = ..., step_budget: _Optional[float] = ..., max_step_tokens: _Optional[int] = ...) -> None: ...
+
+class Pins(_message.Message):
+    __slots__ = ("made", "hit", "expired", "revoked", "pressure", "seconds_by_tool")
+    class SecondsByToolEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    MADE_FIELD_NUMBER: _ClassVar[int]
+    HIT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRED_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
+    PRESSURE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_BY_TOOL_FIELD_NUMBER: _ClassVar[int]
+    made: int
+    hit: int
+    expired: int
+    revoked: int
+    pressure: float
+    seconds_by_tool: _containers.ScalarMap[str, float]
+    def __init__(self, made: _Optional[int] = ..., hit: _Optional[int] = ..., expired: _Optional[int] = ..., revoked: _Optional[int] = ..., pressure: _Optional[float] = ..., seconds_by_tool: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("report", "added", "removed")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    added: _containers.RepeatedScalarFieldContainer[bytes]
+    removed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., added: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "stop_token_ids", "seed", "logprobs", "prompt_logprobs")
@@ -120,36 +187,82 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel")
+    __slots__ = ("start", "cancel", "close")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
     start: Start
     cancel: Cancel
-    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    close: Close
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address")
+    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     choices: int
     cache_salt: str
     prefill_address: str
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ...) -> None: ...
+    history_address: str
+    grammar: Grammar
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("source", "end_token")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    end_token: int
+    def __init__(self, source: _Optional[str] = ..., end_token: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
-    __slots__ = ("request", "choice")
+    __slots__ = ("request",)
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    def __init__(self, request: _Optional[int] = ...) -> None: ...
+
+class Close(_message.Message):
+    __slots__ = ("request", "choice", "accepted", "tools", "records")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     request: int
     choice: int
-    def __init__(self, request: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
+    accepted: int
+    tools: _containers.RepeatedScalarFieldContainer[str]
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, request: _Optional[int] = ..., choice: _Optional[int] = ..., accepted: _Optional[int] = ..., tools: _Optional[_Iterable[str]] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("key", "value")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    value: bytes
+    def __init__(self, key: _Optional[bytes] = ..., value: _Optional[bytes] = ...) -> None: ...
+
+class RecordKeys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Records(_message.Message):
+    __slots__ = ("records",)
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Outputs(_message.Message):
     __slots__ = ("outputs",)
@@ -210,16 +323,18 @@ class LeaseRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[OpenLease, _Mapping]] = ..., renew: _Optional[_Union[Empty, _Mapping]] = ..., confirm: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class OpenLease(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "first_page", "format")
+    __slots__ = ("tokens", "cache_salt", "first_page", "format", "history_address")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     first_page: int
     format: KvFormat
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ...) -> None: ...
+    history_address: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., history_address: _Optional[str] = ...) -> None: ...
 
 class LeaseReply(_message.Message):
     __slots__ = ("working", "grant", "confirmed")
@@ -242,11 +357,13 @@ class Source(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., metadata: _Optional[bytes] = ..., address: _Optional[int] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("source", "pages", "cached_tokens")
+    __slots__ = ("source", "pages", "cached_tokens", "tokens")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     source: Source
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
-    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    tokens: int
+    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...

@@ -1,6 +1,7 @@
 """Builds a worker's engine from its settings."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -22,6 +23,7 @@ from . import limits, sizing
 @dataclass(frozen=True)
 class Engine:
     settings: EngineSettings
+    folder: Path
     kernels: Kernels
     runner: Runner
     pages: Pages  # the runner's cache, as bytes
@@ -62,6 +64,7 @@ def load_engine(common: CommonSettings, settings: EngineSettings) -> Engine:
     )
     return Engine(
         settings=settings,
+        folder=checkpoint.folder,
         kernels=kernels,
         runner=runner,
         pages=pages,

@@ -1,45 +1,69 @@
 """Fills a request's reserved pages from another worker."""
 
-from ..engine.request import Request
+import logging
+import time
+
+from ..engine.request import Request, State
 from ..kvtransfer import lease
 from ..kvtransfer.agent import TransferError
 from ..kvtransfer.transport import Transport
 from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, pages_for
 from ..wire.rpc import WorkerClient
+from .step_loop import StepLoop
+
+log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 1024
 
 
 class Puller:
-    def __init__(self, transport: Transport, kv_format: pb.KvFormat) -> None:
+    def __init__(self, transport: Transport, steps: StepLoop, kv_format: pb.KvFormat) -> None:
         self.tokens_pulled = 0
-        self._transport = transport
-        self._format = kv_format
+        self._transport, self._steps, self._format = transport, steps, kv_format
         self._clients: dict[str, WorkerClient] = {}  # least recently used first
 
-    async def pull(self, address: str, request: Request, tokens: int, cache_salt: str) -> int:
-        """Fetch the pages that the request lacks for its first `tokens` tokens.
+    async def fill(
+        self, request: Request, address: str, cache_salt: str, history_address: str = ""
+    ) -> bool:
+        """Pull what the worker at `address` grants, and resume the request with or without it.
 
-        Returns how many of those tokens the other worker had cached. Raises TransferError.
+        Returns whether the pull succeeded. Cancel this if the reservation is revoked or closed.
         """
-        first_page = request.computed // PAGE_TOKENS
-        targets = request.pages[first_page : pages_for(tokens)]
-
-        async def read(grant: pb.Grant) -> None:
-            if len(grant.pages) != len(targets):
-                raise TransferError(f"{len(grant.pages)} pages were granted, not {len(targets)}")
-            await self._transport.pull(grant.source, list(grant.pages), targets)
-
         wanted = pb.OpenLease(
-            tokens=request.tokens[:tokens],
+            tokens=request.tokens[: request.reusable],
             cache_salt=cache_salt,
-            first_page=first_page,
+            first_page=request.computed // PAGE_TOKENS,
             format=self._format,
+            history_address=history_address,
         )
-        grant = await lease.borrow(self._client(address).lease(), wanted, read)
-        self.tokens_pulled += tokens - first_page * PAGE_TOKENS
-        return grant.cached_tokens
+        computed, succeeded = request.computed, False
+        try:
+            grant = await self._pull(address, wanted, request.pages)
+        except Exception as error:  # a transfer is only an optimisation
+            unexpected = not isinstance(error, TransferError)
+            message = "the pull from %s failed, so the tokens are computed here: %s"
+            log.warning(message, address, error, exc_info=unexpected)
+        else:
+            computed, succeeded = max(grant.tokens, computed), True
+            self.tokens_pulled += computed - request.computed
+            if grant.cached_tokens < grant.tokens:
+                request.cached_tokens = grant.cached_tokens
+        if request.state is State.RESERVED:  # gRPC can turn a cancellation into an error
+            self._steps.resume(request, computed)
+        return succeeded
+
+    async def _pull(self, address: str, wanted: pb.OpenLease, pages: list[int]) -> pb.Grant:
+        async def read(grant: pb.Grant) -> None:
+            targets = pages[wanted.first_page : pages_for(grant.tokens)]
+            if len(grant.pages) != len(targets) or grant.tokens > len(wanted.tokens):
+                raise TransferError("the grant does not match what was asked for")
+            if targets:
+                start = time.monotonic()
+                await self._transport.pull(grant.source, list(grant.pages), targets)
+                self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, time.monotonic() - start)
+
+        return await lease.borrow(self._client(address).lease(), wanted, read)
 
     def _client(self, address: str) -> WorkerClient:
         known = self._clients.pop(address, None)

@@ -5,12 +5,14 @@ import gc
 import logging
 import signal
 from collections.abc import Callable
+from functools import partial
 
 from ..wire import rpc
 from ..wire.addresses import is_loopback, join_address, listen
 from ..wire.errors import StartupError
 from ..wire.settings import CommonSettings, EngineSettings
 from .loading import Engine, load_engine
+from .updates import send_updates
 from .worker import Worker
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,8 @@ async def run_worker(
     listen(common.host, common.port).close()  # fail now, not after the model has loaded
     engine = load_engine(common, settings)
     worker = Worker(role, engine, is_loopback(common.host))
-    server = rpc.new_server(rpc.describe_handler(worker.report) | service(worker))
+    shared = rpc.describe_handler(worker.report) | rpc.watch_handler(partial(send_updates, worker))
+    server = rpc.new_server(shared | service(worker))
     try:
         port = server.add_insecure_port(join_address(common.host, common.port))
     except RuntimeError as error:

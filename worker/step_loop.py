@@ -6,6 +6,7 @@ execution of a plan goes to another thread, which keeps the worker answering dur
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
@@ -15,6 +16,7 @@ from ..engine.request import Event, Request
 from ..engine.scheduler import Scheduler
 from ..engine.step import Plan, Result
 from ..wire.settings import EngineSettings
+from .cost_fit import CostFit
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +25,17 @@ Listener = Callable[[Event], None]
 
 class StepLoop:
     def __init__(
-        self, execute: Callable[[Plan], list[Result]], pages: int, settings: EngineSettings
+        self,
+        execute: Callable[[Plan], list[Result]],
+        fit: CostFit,
+        pages: int,
+        settings: EngineSettings,
     ) -> None:
+        self.fit = fit
+        self.watchers: set[asyncio.Event] = set()  # each is set whenever something has changed
         self.scheduler = Scheduler(
-            PagePool(pages),
-            settings.max_num_batched_tokens,
+            PagePool(pages, settings.enable_prefix_caching),
+            fit.costs,
             settings.max_num_seqs,
             lambda request, event: self._listeners[request](event),
         )
@@ -57,17 +65,25 @@ class StepLoop:
         self.scheduler.pool.unhold(pages)
         self._changed.set()
 
+    def unpin(self, pages: list[int]) -> None:
+        self.scheduler.pool.unpin(pages)
+        self._changed.set()
+
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         while True:
             self._changed.clear()
             plan = self.scheduler.plan()
+            for watcher in self.watchers:
+                watcher.set()
             if not plan.chunks:
                 await self._changed.wait()
                 continue
             try:
+                started = time.monotonic()
                 results = await loop.run_in_executor(thread, self._execute, plan)
+                self.fit.observe_step(plan, time.monotonic() - started)
             except Exception as error:
                 log.exception("a step failed")
                 results = [Result(error=f"the step failed: {error}") for _ in plan.chunks]

@@ -4,10 +4,14 @@ import os
 import secrets
 from collections.abc import Sequence
 
+from ..engine.request import State
 from ..kvtransfer.agent import Agent
 from ..kvtransfer.transport import Transport
 from ..wire import worker_pb2 as pb
+from ..wire.costs import append_seconds
 from ..wire.errors import RequestError
+from ..wire.pages import root_hash
+from .cost_fit import CostFit
 from .loading import Engine
 from .pulls import Puller
 from .step_loop import StepLoop
@@ -21,9 +25,17 @@ class Worker:
         self.id = f"{role}-{secrets.token_hex(4)}"
         self.role = role
         self.engine = engine
-        self.steps = StepLoop(engine.runner.execute, len(engine.pages), engine.settings)
+        self.pins = pb.Pins()  # kept up by the decode service
+        fit = CostFit(engine.settings, engine.format.page_bytes // engine.format.page_tokens)
+        fit.calibrate(engine.runner.execute, engine.max_model_len, engine.vocabulary)
+        self.steps = StepLoop(engine.runner.execute, fit, len(engine.pages), engine.settings)
         self.transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
-        self.puller = Puller(self.transport, engine.format)
+        self.puller = Puller(self.transport, self.steps, engine.format)
+
+    def root(self, cache_salt: str) -> bytes:
+        """Without prefix caching each request gets its own, and so shares with no other."""
+        caching = self.engine.settings.enable_prefix_caching
+        return root_hash(self.engine.format, cache_salt) if caching else secrets.token_bytes(16)
 
     def check_admissible(self, prompt: Sequence[int], new_tokens: int) -> None:
         """Refuse what could never run, or would have to wait behind too much."""
@@ -54,4 +66,21 @@ class Worker:
             tokens_computed=scheduler.tokens_computed,
             tokens_pulled=self.puller.tokens_pulled,
             preemptions=scheduler.preemptions,
+            prefix_caching=self.engine.settings.enable_prefix_caching,
+            load=self._load(),
+            costs=self.steps.fit.costs,
+            pins=self.pins,
         )
+
+    def _load(self) -> pb.Load:
+        scheduler, load = self.steps.scheduler, pb.Load()
+        for request in (*scheduler.running, *scheduler.waiting):
+            held = max(request.computed, request.matched)
+            if request.state is State.RUNNING and request.generated:
+                load.streams += 1
+                load.stream_context += held
+            elif self.role == "prefill" or not (request.remote or request.state is State.RESERVED):
+                load.prompts += 1
+                count = len(request.tokens) - held
+                load.prompt_seconds += append_seconds(self.steps.fit.costs, held, count)
+        return load

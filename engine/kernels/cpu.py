@@ -37,7 +37,7 @@ class CpuKernels(Kernels):
         self._recording: _Recording | None = None
         self.description = f"cpu backend ({self._instruction_set}), {threads} threads"
         _native.set_threads(threads)
-        # torch only samples here. Its own threads would spin on the cores that the kernels need.
+        # torch only holds the buffers here. Its threads would compete with the kernels for cores.
         torch.set_num_threads(1)
 
     def pack(

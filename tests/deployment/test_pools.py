@@ -5,60 +5,12 @@ import json
 import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from tests.support.engines import LocalEngine, random_tokens
-from tests.support.servers import Process, wait_until
-
-FP32 = ("--kv-cache-dtype", "float32")
-
-
-@pytest.fixture(scope="module")
-def expected(tiny_model):
-    """The greedy tokens from one engine with a cold cache."""
-
-    def expected(prompt, max_tokens=12):
-        engine = LocalEngine(tiny_model, kv_cache_dtype="float32", kv_tokens=8192)
-        return engine.run([prompt], max_tokens=max_tokens)[0].generated
-
-    return expected
-
-
-@pytest.fixture(scope="module")
-def worker(tiny_model):
-    def worker(role, *flags, port=0, **options):
-        return Process(role, tiny_model, "--port", port, "--threads", 1, *FP32, *flags, **options)
-
-    return worker
-
-
-@pytest.fixture(scope="module")
-def router(tiny_model):
-    @contextlib.contextmanager
-    def router(prefill, decode, *flags):
-        addresses = [f"--prefill-at={process.address}" for process in prefill]
-        addresses += [f"--decode-at={process.address}" for process in decode]
-        with Process("router", tiny_model, "--port", 0, *addresses, *flags) as process:
-            api = process.api()
-            wait_until(lambda: all(w["id"] for w in api.workers()), "the workers")
-            yield api
-            api.wait_idle()
-
-    return router
-
-
-@pytest.fixture(scope="module")
-def pools(worker):
-    with (
-        worker("prefill", "--max-num-batched-tokens", 24) as p1,
-        worker("prefill", "--backend", "reference") as p2,
-        worker("decode") as d1,
-        worker("decode") as d2,
-    ):
-        yield [p1, p2], [d1, d2]
+from tests.support.engines import random_tokens
+from tests.support.servers import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -95,30 +47,19 @@ def test_only_missing_pages_move(pair, expected):
     second = first + pair.complete(first)["tokens"] + random_tokens(50, seed=2)
     before = counters(pair)
     answer = pair.complete(second)
-    assert (answer["route"], answer["cached"], answer["tokens"]) == ("remote", 99, expected(second))
-    # The decode worker held 111 tokens: six whole pages.
-    assert growth(pair, before) == (161 - 99, 161 - 6 * 16, 12)
+    assert (answer["route"], answer["cached"], answer["tokens"]) == (
+        "remote",
+        111,
+        expected(second),
+    )
+    # Both held six whole pages. The prefill worker pulled the rest of the first turn.
+    assert growth(pair, before) == (161 - 111, 161 - 6 * 16, 12)
 
 
-def test_several_workers_per_pool_share_concurrent_conversations(pools, router, expected):
-    with router(*pools) as api:
-        before = [(w["tokens_computed"], w["tokens_pulled"]) for w in api.workers()]
-
-        def converse(seed):
-            first = api.complete(prompt := random_tokens(300, seed))
-            follow_up = prompt + first["tokens"] + random_tokens(9, seed)
-            return prompt, first, follow_up
-
-        with ThreadPoolExecutor(8) as pool:
-            conversations = list(pool.map(converse, range(10, 18)))
-        for prompt, first, follow_up in conversations:
-            second = api.complete(follow_up)
-            assert (first["route"], first["tokens"]) == ("remote", expected(prompt))
-            assert (second["route"], second["decode"]) == ("local", first["decode"])
-            assert (second["cached"], second["tokens"]) == (311, expected(follow_up))
-        for worker, (computed, pulled) in zip(api.workers(), before, strict=True):
-            assert worker["tokens_computed"] > computed
-            assert (worker["tokens_pulled"] > pulled) == (worker["role"] == "decode")
+def test_the_two_backends_exchange_pages(pools, worker, router, expected):
+    with worker("prefill", "--backend", "reference") as slow, router([slow], pools[1][:1]) as api:
+        answer = api.complete(prompt := random_tokens(70, seed=10))
+        assert (answer["route"], answer["tokens"]) == ("remote", expected(prompt))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
-"""Default flags on real checkpoints, against transformers in fp32."""
+"""Default flags on real checkpoints: accuracy against transformers in fp32, and routing."""
+
+import contextlib
+import random
 
 import pytest
 import torch
 
 from tests.support.checkpoints import GRANITE, SMOL, oracle, oracle_logprobs
-from tests.support.servers import Process
+from tests.support.servers import Process, serve
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -54,3 +57,23 @@ def test_logprobs_after_a_remote_prefill(model):
     assert len(errors) > 40
     assert worst < 0.05
     assert mean < 0.01
+
+
+def test_default_routing_keeps_a_follow_up_and_sends_a_long_result_away_from_streams():
+    def words(count, seed):
+        return random.Random(seed).choices(range(1000, 20000), k=count)
+
+    with serve(SMOL) as server, contextlib.ExitStack() as streams:
+        api = server.api()
+        first = api.complete(history := words(300, 0))
+        follow_up = api.complete(history := history + first["tokens"] + words(16, 1))
+        assert (first["route"], follow_up["route"], follow_up["cached"]) == ("remote", "local", 311)
+
+        for seed in range(2, 6):
+            options = {"max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
+            stream = api.client.completions.create(model=SMOL, prompt=words(8, seed), **options)
+            streams.enter_context(stream)
+        before, history = api.total("tokens_computed", "prefill"), history + follow_up["tokens"]
+        result = api.complete(history + words(2000, 9), max_tokens=1)
+        assert (result["route"], result["cached"]) == ("remote", len(history) - 1)
+        assert api.total("tokens_computed", "prefill") - before == 2000

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -35,18 +36,27 @@ def test_the_distribution_is_that_of_transformers(spread, temperature, top_k, to
     ]
     expected = transformers.LogitsProcessorList(warpers)(None, logits[None].double())[0].softmax(-1)
     settings = sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    tokens, weights = sampler.candidates(logits, settings)
-    actual = torch.zeros(3000)
+    tokens, weights = sampler.candidates(logits.numpy(), settings)
+    actual = np.zeros(3000, np.float32)
     actual[slice(None) if tokens is None else tokens] = weights / weights.sum()
-    torch.testing.assert_close(actual, expected.float(), atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(torch.from_numpy(actual), expected.float(), atol=1e-6, rtol=1e-4)
 
 
 def test_draws_follow_the_distribution():
     probabilities = [0.5, 0.0, 0.3, 0.2]
-    logits = torch.tensor(probabilities).log()
+    logits = torch.tensor(probabilities).log().numpy()
     counts = Counter(sampler.sample(logits, draw(temperature=1, seed=seed)) for seed in range(4000))
     assert counts[1] == 0
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(probabilities, abs=0.025)
+
+
+def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
+    logits = np.random.default_rng(0).normal(size=1000).astype(np.float32)
+    logits[256:600] = -np.inf
+    cumulative = np.exp(logits.astype(np.float64)).cumsum()
+    for seed in range(300):
+        expected = cumulative.searchsorted(sampler.uniform(seed, 0, 0) * cumulative[-1], "right")
+        assert sampler.sample(logits, draw(temperature=1, seed=seed)) == expected
 
 
 def test_randomness_depends_on_seed_choice_and_position():
@@ -56,7 +66,7 @@ def test_randomness_depends_on_seed_choice_and_position():
 
 
 def test_penalties_bias_and_min_tokens():
-    logits = torch.tensor([2.0, -2.0, 2.0, 2.0, 2.0, 2.0])
+    logits = np.float32([2, -2, 2, 2, 2, 2])
     settings = {
         "repetition_penalty": 2,
         "frequency_penalty": 0.25,
@@ -85,6 +95,6 @@ def test_penalties_bias_and_min_tokens():
     ],
 )
 def test_extreme_settings_pick_the_best_token(settings):
-    logits = torch.tensor([0.0, 1.0, 0.99, -3.0])
+    logits = np.float32([0, 1, 0.99, -3])
     picks = {sampler.sample(logits, draw([0, 1], seed=seed, **settings)) for seed in range(50)}
     assert picks == {1}

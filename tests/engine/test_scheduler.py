@@ -1,15 +1,18 @@
 """The scheduler and the page pool, over a fake model that notices any wrong page."""
 
+import contextlib
 import random
 from collections import Counter
 
 import pytest
 
-from tests.support.engines import assert_nothing_in_use, random_tokens, sampling
+from tests.support.engines import assert_nothing_in_use, random_tokens, sampling, untimed
 from warmturn.engine.page_pool import PagePool
+from warmturn.engine.policy import Retention
 from warmturn.engine.request import Failed, Progress, Request, Reserved, Revoked, State
 from warmturn.engine.scheduler import Scheduler
 from warmturn.engine.step import Result, Scores
+from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 
@@ -32,13 +35,35 @@ def expected_output(prompt, count):
     return tokens[len(prompt) :]
 
 
+def timed(budget_tokens, max_step_tokens=512):
+    """A prompt token takes a second."""
+    return pb.Costs(
+        step=[0, 0, 1, 0, 0, 0], step_budget=budget_tokens, max_step_tokens=max_step_tokens
+    )
+
+
+class StubbornPins(Retention):
+    """Gives way only when it must."""
+
+    def __init__(self, pool):
+        self.pool, self.pins = pool, []
+
+    def give_way(self, request, shortfall, urgent):
+        if urgent and self.pins:
+            self.pool.unpin(self.pins.pop()[0])
+            return True
+        return False
+
+
 class Rig:
-    def __init__(self, pages, budget=64, sequences=16):
+    def __init__(self, pages, budget=64, sequences=16, costs=None):
         self.pool = PagePool(pages)
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
-        self.events = []
+        self.events, self.now = [], 0
         self.budget = budget
-        self.scheduler = Scheduler(self.pool, budget, sequences, self._notify)
+        self.scheduler = Scheduler(self.pool, costs or untimed(budget), sequences, self._notify)
+        self.scheduler.retention = StubbornPins(self.pool)
+        self.pins = self.scheduler.retention.pins
         self.requests = []
 
     def _notify(self, request, event):
@@ -47,6 +72,7 @@ class Rig:
     def add(self, prompt, max_tokens=4, remote=False, root=b"", **settings):
         wanted = None if max_tokens is None else sampling(max_tokens=max_tokens, **settings)
         self.requests.append(Request(prompt, root, wanted, remote=remote))
+        self.requests[-1].due = self.now + len(self.requests) / 1e6
         self.scheduler.add(self.requests[-1])
         return self.requests[-1]
 
@@ -95,6 +121,8 @@ class Rig:
                 elif request.state is State.FINISHED:
                     self.scheduler.close(request)
             if all(request.state is State.CLOSED for request in self.requests):
+                while self.pins:
+                    self.pool.unpin(self.pins.pop()[0])
                 return assert_nothing_in_use(self.pool)
         pytest.fail("the scheduler made no progress")
 
@@ -105,19 +133,23 @@ class Rig:
         usage = self.pool.usage()
         assert usage.held == len(held) * PAGE_TOKENS
         assert usage.in_use == len(used.keys() - held) * PAGE_TOKENS
-        assert usage.free + usage.cached + usage.in_use + usage.held == usage.total
+        pinned = {page for pages, _ in self.pins for page in pages}
+        assert usage.pinned == len(pinned - held - used.keys()) * PAGE_TOKENS
+        assert usage.free + usage.cached + usage.pinned + usage.in_use + usage.held == usage.total
         for request in self.requests:
             computed = request.computed
             assert self.read(request.pages, computed) == kv_of(request.tokens[:computed])
             assert all(used[page] == 1 for page in request.pages[computed // PAGE_TOKENS :])
-        for pages, contents in leases:
+        for pages, contents in leases + self.pins:
             assert self.read(pages, len(contents)) == contents
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_no_leak_or_double_use_under_random_events(seed):
     chance = random.Random(seed)
-    rig = Rig(chance.randint(6, 24), chance.choice([1, 5, 16, 64]), chance.choice([2, 16]))
+    budget = chance.choice([1, 5, 16, 64])
+    costs = chance.choice([None, timed(3, budget), timed(20, budget)])
+    rig = Rig(chance.randint(6, 24), budget, chance.choice([2, 16]), costs)
     leases = []
 
     def arrive():
@@ -143,6 +175,9 @@ def test_no_leak_or_double_use_under_random_events(seed):
                 if chance.random() < 0.3:
                     leases.append((request.pages, rig.read(request.pages, request.computed)))
                     rig.pool.hold(request.pages)
+                if chance.random() < 0.3:
+                    rig.pins.append((request.pages, rig.read(request.pages, request.computed)))
+                    rig.pool.pin(request.pages)
                 rig.scheduler.close(request)
             elif request.state is State.RESERVED and chance.random() < 0.3:
                 if chance.random() < 0.7:
@@ -156,6 +191,8 @@ def test_no_leak_or_double_use_under_random_events(seed):
         if leases and chance.random() < 0.2:
             rig.pool.unhold(leases.pop(0)[0])
 
+    follower, followed = contextlib.ExitStack(), set()
+    changes = follower.enter_context(rig.pool.index.follow())
     for _ in range(200):
         disturb()
         plan = rig.scheduler.plan()
@@ -165,6 +202,12 @@ def test_no_leak_or_double_use_under_random_events(seed):
             results = [Result(error="x") for _ in plan.chunks] if broken else rig.execute(plan)
             rig.scheduler.update(results)
         rig.audit(leases)
+        if chance.random() < 0.1:
+            followed = {page for page in followed | changes.keys() if changes.get(page, True)}
+            changes.clear()
+            with rig.pool.index.follow() as snapshot:
+                assert followed == snapshot.keys()
+    follower.close()
     for pages, _ in leases:
         rig.pool.unhold(pages)
     rig.drain()
@@ -195,6 +238,17 @@ def test_a_prefix_shared_by_simultaneous_prompts_is_computed_once():
     assert rig.scheduler.tokens_computed == 320 + 8 * 3
 
 
+@pytest.mark.parametrize(("rest", "waits"), [(5, True), (600, False)])
+def test_a_prefix_on_its_way_from_prefill_is_awaited_unless_it_is_a_small_part(rest, waits):
+    rig, system = Rig(pages=64, budget=512), random_tokens(160, seed=0)
+    rig.add(system + [1] * rest, remote=True)
+    local = rig.add([*system, 2, 2])
+    rig.step()
+    assert (local.state is State.WAITING) == waits
+    rig.drain()
+    assert local.cached_tokens == 160 * waits
+
+
 def test_another_root_shares_nothing():
     rig, prompt = Rig(pages=16), random_tokens(40, seed=0)
     cached = []
@@ -214,6 +268,55 @@ def test_streams_get_a_token_in_every_step_of_a_long_prompt():
     for count in range(1, 10):
         assert [len(chunk.tokens) for chunk in rig.step().chunks] == [1, 31]
         assert len(stream.generated) == count
+
+
+def test_an_append_is_chunked_to_the_time_budget_only_beside_streams():
+    rig = Rig(pages=64, budget=512, costs=timed(20))
+    rig.add(random_tokens(900, seed=1))
+    assert [len(chunk.tokens) for chunk in rig.step().chunks] == [80]
+    rig.add([1, 2, 3], 50)
+    assert [len(chunk.tokens) for chunk in rig.step().chunks] == [3, 17]
+    assert [len(chunk.tokens) for chunk in rig.step().chunks] == [1, 20]
+
+
+def test_a_cache_hit_does_not_queue_behind_long_misses():
+    rig, history = Rig(pages=200, budget=512, costs=timed(20)), random_tokens(600, seed=0)
+    rig.add(history, None)
+    rig.drain()
+    misses = [rig.add(random_tokens(500, seed)) for seed in (1, 2)]
+    rig.step()
+    hit = rig.add([*history, *random_tokens(30, seed=3)])
+    rig.step()
+    assert (len(hit.generated), misses[0].generated, misses[1].state) == (1, [], State.WAITING)
+
+
+def test_short_prompts_cannot_starve_a_long_one():
+    rig = Rig(pages=64, budget=512, costs=timed(20))
+    long = rig.add(random_tokens(200, seed=0), 1)
+    for count in range(1, 400):
+        rig.now += 20
+        short = rig.add(random_tokens(20, seed=count), 1)
+        rig.step()
+        rig.scheduler.close(short)
+        assert not long.generated or count > 10
+    assert long.generated
+
+
+def test_pinned_pages_outlast_cached_ones_but_never_block_all_work():
+    rig = Rig(pages=8)
+    kept = rig.add(random_tokens(48, seed=1), None)
+    rig.step()
+    rig.pins.append((kept.pages, []))
+    rig.pool.pin(kept.pages)
+    rig.scheduler.close(kept)
+    for seed in range(2, 6):
+        flood = rig.add(random_tokens(64, seed), None)
+        rig.step()
+        rig.scheduler.close(flood)
+    assert rig.pool.index.match(kept.chain, kept.tokens, 48).tokens == 48
+    large = rig.add(random_tokens(112, seed=9), None)
+    rig.step()
+    assert (large.state, rig.pins) == (State.RUNNING, [])
 
 
 def test_a_reservation_counts_as_in_use_and_gives_way_to_an_older_stream():

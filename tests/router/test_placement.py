@@ -1,76 +1,177 @@
+"""Routing decisions, over workers whose costs are given: a 135M model on one core."""
+
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.engines import random_tokens, sampling
-from warmturn.router.placement import Placer
+from warmturn.router import forecast
+from warmturn.router.placer import Placer
+from warmturn.router.worker_view import CacheView, LoadView
 from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.pages import extend_chain, root_hash
+from warmturn.wire.settings import RouterSettings
+
+TOKENS = random_tokens(4000, seed=0)
 
 
-class FakeLink:
-    def __init__(self, name, max_model_len=4096, weights="a"):
-        self.ready = True
+class Worker:
+    def __init__(self, name, max_model_len=8192, weights="a", token_seconds=1e-3, link=2e-5):
+        self.ready, self.address = True, name
+        self.cache, self.load = CacheView(), LoadView()
         self.report = pb.Report(
             id=name,
             max_model_len=max_model_len,
-            kv=pb.KvUsage(total=4096),
+            kv=pb.KvUsage(total=8192, free=8192),
             format=pb.KvFormat(weights=weights),
+            prefix_caching=True,
+            costs=pb.Costs(
+                step=[0.008, 0, token_seconds, 1e-7, 1e-6, 3e-4],
+                pull_latency=0.002,
+                pull_seconds_per_token=link,
+                step_budget=0.1,
+                max_step_tokens=512,
+            ),
         )
 
+    def reports(self, kind, tokens, start=0):
+        pages = extend_chain([root_hash(self.report.format, "")], tokens)[1 + start // 16 :]
+        self.cache.apply(pb.Update(**{kind: pages}))
+        return self
 
-def placer(prefill, decode, routing="ppd"):
-    return Placer(SimpleNamespace(prefill=prefill, ready_decoders=lambda: decode), routing)
+    def busy(self, **load):
+        self.load.reported = pb.Load(**load)
+        return self
 
 
-def place(placer, prompt, later_turn=False, release=True, salt=""):
+def placer(prefill, decode, **settings):
+    cluster = SimpleNamespace(prefill=prefill, ready_decoders=lambda: decode)
+    return Placer(cluster, RouterSettings(**settings))
+
+
+def place(placer, prompt, later=False, release=True, salt=""):
     start = pb.Start(prompt=prompt, sampling=sampling(), choices=1, cache_salt=salt)
-    placement = placer.place(start, later_turn)
+    placement = placer.place(start, later)
+    placement.summary = (
+        placement.route.decode.address,
+        start.prefill_address,
+        start.history_address,
+    )
     if release:
         placement.release()
     return placement
 
 
+def route(prefill, decode, length, later=True, **settings):
+    return place(placer(prefill, decode, **settings), TOKENS[:length], later).summary
+
+
+def holder(name="d", streams=0, **options):
+    worker = Worker(name, **options).reports("added", TOKENS[:1024])
+    return worker.busy(streams=streams, stream_context=500 * streams)
+
+
+LOCAL, REMOTE, PULLED = ("d", "", ""), ("d", "p", ""), ("d", "p", "d")
+
+
+def test_the_score_is_the_published_one():
+    local, remote = forecast.Forecast(0.2, 0.06, 0, 0), forecast.Forecast(0.8, 0.05, 0, 0)
+    assert forecast.score(local, remote, 2, 3) == pytest.approx(2 * 0.75 - 3 * 0.2)
+
+
 @pytest.mark.parametrize(
-    ("routing", "remote"),
-    [("ppd", [True, False, True]), ("pd", [True, True, True]), ("local", [True, False, False])],
+    ("new", "streams", "settings", "expected"),
+    [
+        (20, 0, {}, LOCAL),
+        (20, 8, {}, LOCAL),
+        (2000, 0, {}, LOCAL),
+        (2000, 8, {}, PULLED),
+        (20, 8, {"tpot_weight": 200}, PULLED),
+        (20, 8, {"ttft_weight": 0}, PULLED),
+        (20, 0, {"routing": "pd"}, PULLED),
+        (2000, 8, {"routing": "local"}, LOCAL),
+    ],
 )
-def test_a_first_turn_a_short_append_and_a_long_one(routing, remote):
-    chooser, history = placer([FakeLink("p")], [FakeLink("d")], routing), random_tokens(900, 0)
-    turns = [place(chooser, history[:end], later_turn=end > 100) for end in (100, 120, 900)]
-    assert [turn.prefill is not None for turn in turns] == remote
+def test_a_later_turn(new, streams, settings, expected):
+    assert route([Worker("p")], [holder(streams=streams)], 1024 + new, **settings) == expected
 
 
-def test_conversations_spread_out_and_then_stay_where_their_history_is():
-    chooser = placer([FakeLink("p1"), FakeLink("p2")], [FakeLink("d1"), FakeLink("d2")])
-    prompts = [random_tokens(200, seed) for seed in range(4)]
-    first = [place(chooser, prompt, release=False) for prompt in prompts]
-    assert [p.decode.report.id for p in first] == ["d1", "d2", "d1", "d2"]
-    assert [p.prefill.report.id for p in first] == ["p1", "p2", "p1", "p2"]
-    for placement in first:
-        placement.release()
-    for index in (3, 1, 0, 2):
-        assert place(chooser, [*prompts[index], 5]).decode is first[index].decode
+def test_the_same_append_goes_where_the_measured_costs_say():
+    def decide(prefill):
+        return route([prefill], [holder(streams=4)], 1024 + 400)
+
+    assert decide(Worker("p")) == PULLED
+    assert decide(Worker("p", token_seconds=5e-3)) == LOCAL
+    assert decide(Worker("p").busy(prompts=9, prompt_seconds=20)) == LOCAL
 
 
-def test_a_popular_prefix_does_not_pile_onto_one_worker():
-    chooser, system = placer([], [FakeLink("d1"), FakeLink("d2")]), random_tokens(200, 0)
-    chosen = {place(chooser, [*system, user], release=False).decode.report.id for user in range(8)}
-    assert chosen == {"d1", "d2"}
+def test_history_is_pulled_only_if_that_beats_recomputing():
+    assert route([Worker("p", link=0.01)], [holder()], 1100, routing="pd") == REMOTE
+    warm = Worker("p").reports("added", TOKENS[:1024])
+    assert route([warm], [holder()], 1100, routing="pd") == REMOTE
 
 
-def test_a_reply_counts_as_history_but_not_after_a_restart_or_under_another_salt():
-    decode = FakeLink("d")
-    chooser, tokens = placer([FakeLink("p")], [decode]), random_tokens(300, 0)
-    place(chooser, tokens[:20]).remember(tokens[:280])
-    assert place(chooser, tokens).prefill is None
-    assert place(chooser, tokens, salt="other").prefill is not None
-    decode.report.id = "restarted"
-    assert place(chooser, tokens).prefill is not None
+@pytest.mark.parametrize("routing", ["ppd", "local"])
+def test_a_first_turn_goes_through_prefill_unless_that_is_down_or_backed_up(routing):
+    def decide(prefill):
+        opening = Worker("d").reports("added", TOKENS[:16])
+        return route([prefill], [opening], 300, later=False, routing=routing)[1]
+
+    down = Worker("p")
+    down.ready = False
+    assert decide(Worker("p")) == decide(Worker("p").busy(prompts=1, prompt_seconds=0.5)) == "p"
+    assert decide(down) == decide(Worker("p").busy(prompts=20, prompt_seconds=30)) == ""
+
+
+def test_first_turns_spread_over_both_pools():
+    chooser = placer([Worker("p1"), Worker("p2")], [Worker("d1"), Worker("d2")])
+    placed = [place(chooser, random_tokens(200, seed), release=False).summary for seed in range(4)]
+    assert sorted(decode for decode, _, _ in placed) == ["d1", "d1", "d2", "d2"]
+    assert sorted(prefill for _, prefill, _ in placed) == ["p1", "p1", "p2", "p2"]
+
+
+def test_a_full_worker_is_avoided():
+    full = Worker("full")
+    full.report.kv.free = 0
+    assert route([], [full, Worker("d")], 300, later=False) == LOCAL
+
+
+def test_a_conversation_leaves_its_worker_only_for_a_clear_gain_and_with_its_history():
+    assert route([Worker("p")], [Worker("idle"), holder(streams=2)], 1050) == LOCAL
+    assert route([Worker("p")], [Worker("idle"), holder(streams=60)], 1050) == ("idle", "p", "d")
+    assert route([], [Worker("idle"), holder(streams=60)], 1050) == LOCAL
+
+
+def test_a_finished_turn_is_known_to_the_token_before_any_report():
+    chooser = placer([Worker("p")], [Worker("d1"), Worker("d2")])
+    first = place(chooser, TOKENS[:5])
+    first.finish(TOKENS[:5], TOKENS[5:12])
+    assert place(chooser, TOKENS[:14], salt="other").summary[1] == "p"
+    assert place(chooser, TOKENS[:14]).summary == (first.summary[0], "", "")
+
+
+def test_an_abandoned_prompt_is_not_taken_as_cached():
+    chooser = placer([Worker("p")], [Worker("d")])
+    under_way = place(chooser, TOKENS[:500], release=False)
+    assert under_way.route.decode.cache.held(under_way.route.chain) == 496
+    under_way.release()
+    assert under_way.route.decode.cache.held(under_way.route.chain) == 0
+
+
+def test_a_miss_is_explained():
+    decode = Worker("d")
+    chooser = placer([], [decode])
+
+    def explain(prompt, cached):
+        place(chooser, TOKENS[:100]).finish(TOKENS[:100], TOKENS[100:201])
+        decode.reports("removed", TOKENS[:200], start=cached)
+        return place(chooser, prompt, later=True).explain(cached)
+
+    assert "miss" not in explain(TOKENS[:220], 200)
+    assert explain(TOKENS[:220], 64).endswith("miss: evicted from token 64 of 200")
+    assert explain(TOKENS[:150] + [1] * 70, 150).endswith("miss: diverged at token 150")
 
 
 def test_workers_that_cannot_take_the_prompt_are_passed_over():
-    down, good, roomy = FakeLink("down"), FakeLink("good"), FakeLink("roomy")
-    down.ready = False
-    prefill = [down, FakeLink("short", max_model_len=50), FakeLink("other", weights="b"), good]
-    placement = place(placer(prefill, [FakeLink("small", 100), roomy]), random_tokens(100, 0))
-    assert (placement.prefill, placement.decode) == (good, roomy)
+    prefill = [Worker("short", max_model_len=50), Worker("other", weights="b"), Worker("p")]
+    assert route(prefill, [Worker("small", 100), Worker("d")], 100, later=False) == REMOTE

@@ -14,6 +14,11 @@ def sampling(**settings):
     return pb.Sampling(**({"top_p": 1, "repetition_penalty": 1, "max_tokens": 8} | settings))
 
 
+def untimed(max_step_tokens):
+    """Costs under which only the number of tokens limits a step."""
+    return pb.Costs(max_step_tokens=max_step_tokens, step_budget=1)
+
+
 def random_tokens(count, seed):
     generator = random.Random(seed)
     return [generator.randrange(4, 260) for _ in range(count)]
@@ -32,7 +37,7 @@ class LocalEngine:
         self.events = []
         self.scheduler = Scheduler(
             PagePool(len(self.engine.pages)),
-            settings.max_num_batched_tokens,
+            untimed(settings.max_num_batched_tokens),
             settings.max_num_seqs,
             lambda request, event: self.events.append(event),
         )

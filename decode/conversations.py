@@ -1,0 +1,107 @@
+"""Follows conversations from turn to turn: their place in the queue, and their pins."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from ..engine.policy import Retention
+from ..engine.request import Request
+from ..wire.costs import prefill_seconds
+from ..wire.turn_table import TurnTable
+from ..worker.worker import Worker
+from .pins import Pin, Pins
+from .tool_gaps import MAX_SECONDS, MAX_TOOLS, ToolGaps
+
+_MAX_CONVERSATIONS = 16384
+_FORGET_SECONDS = 2 * MAX_SECONDS
+# How far a conversation's age, and then its pin, can move it up the queue. Both are bounded so
+# that a newcomer is never starved.
+_SENIORITY_SECONDS = 10.0
+_PINNED_SECONDS = 10.0
+_MAX_TOOL_NAME = 128
+
+
+@dataclass
+class _Turn:
+    born: float  # when the conversation first arrived
+    calls: int = 0  # turns in a row that ended in a tool call
+    tool: str = ""
+    length: int = 0
+    at: float = 0.0  # when it closed; for a turn under way, when it arrived
+    pin: Pin | None = None
+
+
+class Conversations(Retention):
+    def __init__(self, worker: Worker, pin: str) -> None:
+        self._worker, self._pin = worker, pin
+        self._pins = Pins(worker.steps, worker.pins)
+        self._gaps = ToolGaps()
+        # By prompt, not by reply: a client may change the reply and still be the same conversation.
+        self._closed: TurnTable[_Turn] = TurnTable(_MAX_CONVERSATIONS)
+        self._open: WeakKeyDictionary[Request, _Turn] = WeakKeyDictionary()
+        self._evicted_wait = 0.0
+
+    def arrive(self, request: Request) -> None:
+        """Call this before the request is queued."""
+        now = time.monotonic()
+        found = self._closed.take(request.chain, request.prompt)
+        turn = self._open[request] = found[1] if found else _Turn(born=now)
+        if turn.tool:
+            self._gaps.observe_gap(turn.tool, now - turn.at)
+        turn.at = now
+        request.due = max(turn.born, now - _SENIORITY_SECONDS)
+        if turn.pin and self._pins.claim(turn.pin):
+            request.due -= _PINNED_SECONDS
+
+    def close(self, first: Request, choice: Request, accepted: int, tools: Sequence[str]) -> None:
+        """A choice of the request `first` has ended, and has been closed in the scheduler."""
+        now, before = time.monotonic(), self._open[first]
+        tool = "+".join(sorted(set(tools)))[:_MAX_TOOL_NAME]
+        length = min(len(choice.prompt) + accepted, len(choice.tokens))
+        turn = _Turn(before.born, before.calls + 1 if tool else 0, tool, length, now)
+        if before.calls and not tool:
+            self._gaps.observe_job(before.calls + 1)
+        if tool:
+            turn.pin = self._make_pin(choice, turn)
+        self._forget(self._closed.put(choice.chain, choice.tokens, len(choice.prompt), turn))
+        while (oldest := self._closed.oldest()) and now - oldest.at > _FORGET_SECONDS:
+            self._closed.pop_oldest()
+            if oldest.tool:  # its pin, if it is still there, runs out by itself
+                self._gaps.observe_gap(oldest.tool, math.inf)
+
+    def give_way(self, request: Request, shortfall: int, urgent: bool) -> bool:
+        return self._pins.give_way(request, shortfall, urgent)
+
+    def dequeued(self, request: Request) -> None:
+        self._pins.unblocked(request)
+        turn = self._open.get(request)
+        if turn is not None and turn.tool:
+            self._forget(turn)
+            if 2 * request.matched < turn.length:
+                self._evicted_wait += (time.monotonic() - turn.at - self._evicted_wait) / 8
+            turn.tool = ""
+
+    def _make_pin(self, choice: Request, turn: _Turn) -> Pin | None:
+        if self._pin == "off" or not self._worker.engine.settings.enable_prefix_caching:
+            return None
+        match = self._worker.steps.scheduler.pool.index.match(
+            choice.chain, choice.tokens, turn.length
+        )
+        rebuild = prefill_seconds(self._worker.steps.fit.costs, 0, match.tokens)
+        status = self._worker.pins
+        status.pressure = self._pins.pressure()
+        if self._pin == "learned":
+            benefit = rebuild + self._gaps.predictability * self._evicted_wait
+            seconds = self._gaps.seconds(turn.tool, benefit, status.pressure)
+        else:
+            seconds = float(self._pin)
+        if turn.tool not in status.seconds_by_tool and len(status.seconds_by_tool) >= MAX_TOOLS:
+            del status.seconds_by_tool[next(iter(status.seconds_by_tool))]
+        status.seconds_by_tool[turn.tool] = seconds
+        return self._pins.make(match.all_pages, seconds, turn.born, rebuild) if seconds else None
+
+    def _forget(self, turn: _Turn | None) -> None:
+        if turn is not None and turn.pin is not None:
+            self._pins.release(turn.pin)

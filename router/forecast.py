@@ -1,0 +1,73 @@
+"""Predicts a request's latencies on each route, from the workers' own cost models."""
+
+from dataclasses import dataclass
+
+from ..wire import costs
+from .link import Link
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    ttft: float
+    tpot: float  # the mean over the decode worker's streams, this one included
+    wait: float  # the part of `ttft` that is spent behind other prompts
+    compute: float  # what the prompt adds to its worker's queue
+
+
+def local(decode: Link, held: int, length: int, reply_tokens: float) -> Forecast:
+    """The decode worker appends the prompt in chunks beside its streams."""
+    model, load, count = decode.report.costs, decode.load, length - held
+    if load.streams:
+        compute = costs.append_seconds(model, held, count)
+        steps = costs.steps_for(model, count, compute) + 0.5  # it arrives in mid-step
+        running = compute + steps * costs.stream_seconds(model, load.streams, load.context)
+    else:
+        running = compute = costs.prefill_seconds(model, held, count)
+    wait = _wait(decode, compute)
+    # Each running stream loses the whole append once, spread over its reply.
+    slowdown = load.streams / (load.streams + 1) * compute / reply_tokens
+    return Forecast(wait + running, _joined_step(decode, length) + slowdown, wait, compute)
+
+
+def remote(
+    decode: Link, held: int, length: int, prefill: Link, prefill_held: int, history: int
+) -> Forecast:
+    """The prefill worker pulls the first `history` tokens, if it lacks some, and computes on."""
+    model, load = decode.report.costs, decode.load
+    start = max(prefill_held, history)
+    compute = costs.prefill_seconds(prefill.report.costs, start, length - 1 - start)
+    pulls = costs.pull_seconds(prefill.report.costs, history - prefill_held)
+    pulls += costs.pull_seconds(model, length - held)
+    # It meets the decode worker in mid-step twice: to reserve its pages, and to run.
+    step = costs.stream_seconds(model, load.streams, load.context)
+    step += min(load.prompt_seconds, model.step_budget)
+    wait, joined = _wait(prefill, compute), _joined_step(decode, length)
+    return Forecast(wait + compute + pulls + step + joined, joined, wait, compute)
+
+
+def pulling_beats_computing(prefill: Link, start: int, end: int) -> bool:
+    """Token for token: the one extra round trip is small beside the lease that is made anyway."""
+    model, count = prefill.report.costs, max(end - start, 1)
+    return count * model.pull_seconds_per_token < costs.prefill_seconds(model, start, count)
+
+
+def score(local: Forecast, remote: Forecast, ttft_weight: float, tpot_weight: float) -> float:
+    """The PPD score. Above zero, the turn stays on its decode worker."""
+    gain = (remote.ttft - local.ttft) / remote.ttft
+    loss = (local.tpot - remote.tpot) / remote.tpot
+    return ttft_weight * gain - tpot_weight * loss
+
+
+def _joined_step(decode: Link, length: int) -> float:
+    load = decode.load
+    return max(
+        costs.stream_seconds(decode.report.costs, load.streams + 1, load.context + length), 1e-6
+    )
+
+
+def _wait(worker: Link, compute: float) -> float:
+    """Shorter prompts go first, so only those and the step under way are waited for."""
+    step = worker.report.costs.step_budget * (
+        1 if worker.load.streams else costs.IDLE_BUDGET_FACTOR
+    )
+    return min(worker.load.prompt_seconds, step / 2 + worker.load.prompts * compute)

@@ -1,0 +1,124 @@
+"""Chooses the decode worker for a prompt, and where the tokens that it lacks are computed."""
+
+import logging
+from dataclasses import replace
+from functools import lru_cache
+
+from ..wire import worker_pb2 as pb
+from ..wire.errors import RequestError
+from ..wire.pages import format_difference
+from ..wire.settings import RouterSettings
+from . import forecast
+from .cluster import Cluster
+from .link import Link
+from .placement import Placement, Route
+from .turns import Turn, Turns
+
+log = logging.getLogger(__name__)
+
+# A conversation leaves its worker only for a gain that is clearly more than the forecasts' noise.
+_MOVE_FACTOR, _MOVE_SECONDS = 1.5, 0.25
+# A first turn stops waiting for the prefill pool at this many times its local TTFT.
+_BACKED_UP_FACTOR, _BACKED_UP_SECONDS = 2.0, 1.0
+
+
+class Placer:
+    def __init__(self, cluster: Cluster, settings: RouterSettings) -> None:
+        self._cluster, self._settings = cluster, settings
+        self._turns = Turns()
+
+    def place(self, start: pb.Start, follows_a_reply: bool) -> Placement:
+        """Fills in the addresses of `start`."""
+        decoders = self._cluster.ready_decoders()
+        longest = len(start.prompt) + start.sampling.max_tokens
+        fitting = [link for link in decoders if link.report.max_model_len >= longest]
+        if not fitting:
+            message = f"no ready decode worker holds {longest} tokens"
+            raise RequestError(message, status=503, code="no_decode_worker")
+        turn = self._turns.begin(start, follows_a_reply, decoders)
+        holder = max(fitting, key=turn.held)
+        # Logprobs of the prompt need its logits, which only decode workers make.
+        prefills = [] if start.sampling.prompt_logprobs else self._cluster.prefill
+        routes = (self._route(turn, link, holder, prefills) for link in fitting)
+        best = min(filter(None, routes), key=lambda route: self._cost(turn, route, holder))
+        return Placement(best, start, turn, self._turns)
+
+    def _route(self, turn: Turn, decode: Link, holder: Link, prefills: list[Link]) -> Route | None:
+        held, length = turn.held(decode), len(turn.prompt)
+        local = forecast.local(decode, held, length, self._turns.reply_tokens)
+        here = Route(decode, None, None, turn.chain(decode), local, None)
+        moves = turn.is_later and held < turn.held(holder)
+        source = holder if moves else decode
+        remotes = [
+            _through(here, turn, prefill, source)
+            for prefill in prefills
+            if _can_serve(prefill, decode, length)
+        ]
+        there = min(remotes, key=_remote_cost, default=None)
+        if moves:  # only with its history: no token is computed twice for the sake of balance
+            movable = there and there.history and self._settings.routing != "local"
+            return there if movable else None
+        if there is None:
+            return here
+        return replace(here, remote=there.remote) if self._stays(turn, held, there) else there
+
+    def _stays(self, turn: Turn, held: int, there: Route) -> bool:
+        routing, local, remote = self._settings.routing, there.local, there.forecast
+        if routing == "pd":
+            return False
+        if routing == "local" and turn.is_later:
+            return True
+        weights = (self._settings.ttft_weight, self._settings.tpot_weight)
+        favours_local = forecast.score(local, remote, *weights) > 0
+        # A template's opening, which every prompt shares, is not a first turn's history.
+        has_history = held > 0 if turn.is_later else 2 * held >= len(turn.prompt)
+        backed_up = remote.wait > max(_BACKED_UP_FACTOR * local.ttft, _BACKED_UP_SECONDS)
+        return favours_local and (backed_up or (has_history and routing == "ppd"))
+
+    def _cost(self, turn: Turn, route: Route, holder: Link) -> tuple[float, float]:
+        """The predicted time to the end of a typical reply. Ties go to the longest unused."""
+        decode, held = route.decode, turn.held(route.decode)
+        kv, needed = decode.report.kv, len(turn.prompt) - held
+        reply = route.forecast.tpot * self._turns.reply_tokens
+        # Without room it waits for a reply to end, or breaks a pin.
+        seconds = route.forecast.ttft + reply * (2 if needed > kv.free + kv.cached else 1)
+        if turn.is_later and held < turn.held(holder):
+            seconds = seconds * _MOVE_FACTOR + _MOVE_SECONDS
+        return seconds, decode.load.last_used
+
+
+def _through(here: Route, turn: Turn, prefill: Link, source: Link) -> Route:
+    prefill_held, history = turn.held(prefill), turn.held(source)
+    pulls = (
+        history > prefill_held
+        and prefill.report.format == source.report.format
+        and forecast.pulling_beats_computing(prefill, prefill_held, history)
+    )
+    remote = forecast.remote(
+        here.decode,
+        turn.held(here.decode),
+        len(turn.prompt),
+        prefill,
+        prefill_held,
+        history * pulls,
+    )
+    return replace(here, prefill=prefill, history=source if pulls else None, remote=remote)
+
+
+def _remote_cost(route: Route) -> tuple[float, float]:
+    return route.forecast.ttft, route.prefill.load.last_used if route.prefill else 0.0
+
+
+def _can_serve(prefill: Link, decode: Link, prompt: int) -> bool:
+    if not prefill.ready or prefill.report.max_model_len < prompt - 1:
+        return False
+    if prefill.report.format == decode.report.format:
+        return True
+    difference = format_difference(prefill.report.format, decode.report.format)
+    _warn_once(f"{prefill.report.id} and {decode.report.id} are not paired: {difference}")
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

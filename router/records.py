@@ -1,0 +1,39 @@
+"""What must outlive a router is left on the decode worker that served the turn."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from ..wire import worker_pb2 as pb
+from ..wire.record_store import MAX_RECORD_BYTES, RecordStore
+from .cluster import Cluster
+
+_RECALL_SECONDS = 1.0
+
+
+class Records:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._own = RecordStore()
+
+    def keep(self, values: Mapping[bytes, bytes]) -> list[pb.Record]:
+        """Returns what to leave on the worker. A value over MAX_RECORD_BYTES is not kept."""
+        records = [
+            pb.Record(key=key, value=value)
+            for key, value in values.items()
+            if len(value) <= MAX_RECORD_BYTES
+        ]
+        self._own.put(records)
+        return records
+
+    async def fetch(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Those that this router or any decode worker still has. It never fails."""
+        found = self._own.get(keys)
+        if missing := [key for key in keys if key not in found]:
+            wanted = pb.RecordKeys(keys=missing)
+            ready = (link for link in self._cluster.decode if link.ready)
+            recalls = (link.client.recall(wanted, _RECALL_SECONDS) for link in ready)
+            for answer in await asyncio.gather(*recalls, return_exceptions=True):
+                if isinstance(answer, pb.Records):
+                    self._own.put(answer.records)
+                    found |= {record.key: record.value for record in answer.records}
+        return found

@@ -1,0 +1,72 @@
+"""The turns that this router has finished, to know a later turn when it comes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..wire import worker_pb2 as pb
+from ..wire.pages import PAGE_TOKENS, extend_chain, root_hash
+from ..wire.turn_table import TurnTable
+from .link import Link
+
+_MAX_TURNS = 65536
+# The TPOT term spreads an append over a reply of typical length. Much shorter replies would make
+# any append look ruinous; over much longer ones, a stall that users feel would look free.
+_SHORTEST_REPLY, _LONGEST_REPLY = 32, 256
+
+
+@dataclass
+class Turn:
+    prompt: list[int]
+    cache_salt: str
+    follows_a_reply: bool
+    known: int = 0  # the length of the finished turn that it continues
+    worker_id: str = ""  # where that turn ran
+    still_held: bool = False
+    own_chain: list[bytes] = field(default_factory=list)
+    _held: dict[Link, int] = field(default_factory=dict)
+    _chains: dict[bytes, list[bytes]] = field(default_factory=dict)
+
+    @property
+    def is_later(self) -> bool:
+        return self.follows_a_reply or self.known > 0
+
+    def chain(self, link: Link) -> list[bytes]:
+        root = root_hash(link.report.format, self.cache_salt)
+        if root not in self._chains:
+            self._chains[root] = extend_chain([root], self.prompt)
+        return self._chains[root]
+
+    def held(self, link: Link) -> int:
+        """Workers report full pages only. The rest of a finished turn is where its pages are."""
+        if link not in self._held:
+            self._held[link] = self._find_held(link) if link.report.prefix_caching else 0
+        return self._held[link]
+
+    def _find_held(self, link: Link) -> int:
+        held = link.cache.held(self.chain(link))
+        if link.report.id == self.worker_id and held > self.known - PAGE_TOKENS:
+            held = max(held, self.known)
+        return min(held, len(self.prompt) - 1)
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._table: TurnTable[str] = TurnTable(_MAX_TURNS)
+        self._mean_reply = float(_LONGEST_REPLY) / 2
+
+    @property
+    def reply_tokens(self) -> float:
+        return min(max(self._mean_reply, _SHORTEST_REPLY), _LONGEST_REPLY)
+
+    def begin(self, start: pb.Start, follows_a_reply: bool, decoders: Sequence[Link]) -> Turn:
+        turn = Turn(list(start.prompt), start.cache_salt, follows_a_reply)
+        # Nearly always every worker has one format, and this is the only chain that is hashed.
+        turn.own_chain = turn.chain(decoders[0])
+        if found := self._table.take(turn.own_chain, turn.prompt):
+            turn.known, turn.worker_id = found
+            turn.still_held = any(turn.held(link) >= turn.known for link in decoders)
+        return turn
+
+    def finish(self, turn: Turn, tokens: Sequence[int], reply_tokens: int, worker_id: str) -> None:
+        self._mean_reply += (reply_tokens - self._mean_reply) / 16
+        self._table.put(extend_chain(list(turn.own_chain), tokens), tokens, len(tokens), worker_id)

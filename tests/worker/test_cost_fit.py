@@ -1,0 +1,85 @@
+"""The fit recovers the costs of a made-up machine."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engines import sampling
+from warmturn.engine.step import Chunk, Draw, Plan
+from warmturn.wire import costs
+from warmturn.wire.settings import EngineSettings
+from warmturn.worker import cost_fit
+
+
+def streams(count, context):
+    return Plan(chunks=[Chunk(context, [1], [], Draw(sampling(), 0, [], []))] * count)
+
+
+def prompt(start, count):
+    return Plan(chunks=[Chunk(start, [1] * count, [])])
+
+
+class Machine:
+    def __init__(self):
+        self.now, self.slowness = 0.0, 1
+
+    def seconds(self, plan):
+        tokens = sum(len(chunk.tokens) for chunk in plan.chunks)
+        reads = sum(
+            len(c.tokens) * (c.start + len(c.tokens) / 2) * 2e-7 + c.start * 1e-6
+            for c in plan.chunks
+        )
+        return self.slowness * (0.015 + 0.003 * min(tokens, 8) + 0.002 * tokens + reads)
+
+    def execute(self, plan):
+        self.now += self.seconds(plan)
+
+
+@pytest.fixture
+def fitted(monkeypatch):
+    machine = Machine()
+    clock = SimpleNamespace(monotonic=lambda: machine.now, perf_counter=lambda: machine.now)
+    monkeypatch.setattr(cost_fit, "time", clock)
+    fit = cost_fit.CostFit(EngineSettings(), token_bytes=50_000)
+    fit.calibrate(machine.execute, max_length=8192, vocabulary=100)
+    return machine, fit
+
+
+def assert_predicts(machine, fit, tolerance):
+    for count, context in [(1, 100), (16, 1500)]:
+        predicted = costs.stream_seconds(fit.costs, count, count * context)
+        assert predicted == pytest.approx(machine.seconds(streams(count, context)), rel=tolerance)
+    for start, count in [(0, 300), (2000, 40)]:
+        predicted = costs.step_seconds(fit.costs, costs.Work().add(start, count))
+        assert predicted == pytest.approx(machine.seconds(prompt(start, count)), rel=tolerance)
+
+
+def observe(machine, fit, plans):
+    chance = random.Random(0)
+    for plan in plans:
+        machine.execute(plan)
+        fit.observe_step(plan, machine.seconds(plan) * chance.uniform(0.9, 1.1))
+
+
+def test_calibration_alone_predicts(fitted):
+    assert_predicts(*fitted, tolerance=0.1)
+
+
+def test_it_follows_a_change_in_speed_and_decode_steps_do_not_erase_prompt_costs(fitted):
+    machine, fit = fitted
+    machine.slowness, chance = 2, random.Random(1)
+    observe(
+        machine, fit, [prompt(chance.randrange(3000), chance.randrange(1, 400)) for _ in range(200)]
+    )
+    observe(
+        machine, fit, [streams(chance.randint(1, 20), chance.randrange(2000)) for _ in range(3000)]
+    )
+    assert_predicts(machine, fit, tolerance=0.15)
+
+
+def test_the_link_is_learned_from_pulls(fitted):
+    _, fit = fitted
+    for tokens in [16, 2000] * 30:
+        fit.observe_pull(tokens, 0.02 + tokens * 5e-4)
+    assert costs.pull_seconds(fit.costs, 1000) == pytest.approx(0.52, rel=0.05)

@@ -1,0 +1,141 @@
+"""Fits the cost model to this worker's own steps and pulls."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..engine.step import Chunk, Draw, Plan
+from ..wire import worker_pb2 as pb
+from ..wire.costs import Work, step_seconds
+from ..wire.pages import pages_for
+from ..wire.settings import EngineSettings
+
+_FEATURES = len(Work().features())
+_STEPS_KEPT = 16  # in each group
+_CALIBRATION_WEIGHT = 0.05
+_REFIT_SECONDS = 0.5
+# A step that took many times its prediction was probably descheduled, and counts for no more.
+_OUTLIER = 4
+# Before the first pull: a round trip, and 1 GB/s.
+_FIRST_LATENCY, _FIRST_SECONDS_PER_BYTE = 0.003, 1e-9
+_BANDWIDTH_BOUND_BYTES = 1 << 20
+
+_Row = list[float]
+
+
+class CostFit:
+    """Steps are grouped by size, and each group has an equal say: thousands of decode steps
+    cannot then make the worker forget what a prompt costs.
+    """
+
+    def __init__(self, settings: EngineSettings, token_bytes: int) -> None:
+        self.costs = pb.Costs(
+            step_budget=settings.step_budget_ms / 1000,
+            max_step_tokens=settings.max_num_batched_tokens,
+            pull_latency=_FIRST_LATENCY,
+            pull_seconds_per_token=token_bytes * _FIRST_SECONDS_PER_BYTE,
+        )
+        self._token_bytes = token_bytes
+        self._max_sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
+        self._calibration: list[_Row] = []
+        self._groups: dict[tuple[int, bool], deque[_Row]] = {}
+        self._fitted_at = 0.0
+
+    def calibrate(
+        self, execute: Callable[[Plan], object], max_length: int, vocabulary: int
+    ) -> None:
+        """Time a few made-up steps, so that the first request is already placed by measurement.
+
+        They write to the pool, so it must still be empty.
+        """
+        draw = Draw(pb.Sampling(repetition_penalty=1), 0, [], [])
+        length = min(max_length, 1024)
+        most = min(self.costs.max_step_tokens, length // 2, 96)
+
+        def plan(sequences: int, start: int, count: int, draws: bool) -> Plan:
+            pages, chunks = range(pages_for(start + count)), []
+            for _ in range(min(sequences, self._max_sequences)):
+                tokens = random.choices(range(vocabulary), k=count)
+                chunks.append(Chunk(start, tokens, pages, draw if draws else None))
+            return Plan(chunks=chunks)
+
+        plans = [plan(1, 0, 1, True), plan(8, 0, 1, True), plan(8, length - 1, 1, True)]
+        plans += [plan(1, 0, max(most // 4, 1), False), plan(1, 0, most, False)]
+        plans += [plan(1, length - most, most, False)]
+        for step in plans:
+            seconds = _time(execute, step)
+            if seconds < 0.1:  # the first run records the step and faults its memory in
+                seconds = min(seconds, _time(execute, step), _time(execute, step))
+            self._calibration.append(_row(_work(step), seconds))
+        self._fit()
+
+    def observe_step(self, plan: Plan, seconds: float) -> None:
+        work = _work(plan)
+        if work.tokens == 0:
+            return
+        samples = self._groups.setdefault(
+            (work.tokens.bit_length(), work.draws > 0), deque(maxlen=_STEPS_KEPT)
+        )
+        samples.append(
+            _row(work, min(seconds, _OUTLIER * step_seconds(self.costs, work) or seconds))
+        )
+        if time.monotonic() - self._fitted_at > _REFIT_SECONDS:
+            self._fit()
+
+    def observe_pull(self, tokens: int, seconds: float) -> None:
+        costs = self.costs
+        if tokens * self._token_bytes >= _BANDWIDTH_BOUND_BYTES:
+            per_token = max(seconds - costs.pull_latency, seconds / 2) / tokens
+            per_token = min(per_token, _OUTLIER * costs.pull_seconds_per_token)
+            costs.pull_seconds_per_token += (per_token - costs.pull_seconds_per_token) / 4
+        else:
+            costs.pull_latency += (
+                min(seconds, _OUTLIER * costs.pull_latency) - costs.pull_latency
+            ) / 4
+
+    def _fit(self) -> None:
+        rows, weights = list(self._calibration), [_CALIBRATION_WEIGHT] * len(self._calibration)
+        for samples in self._groups.values():
+            rows += samples
+            weights += [1 / len(samples)] * len(samples)
+        weighted = np.array(rows).T * weights
+        solution = _non_negative_solution(weighted @ np.array(rows), weighted.sum(axis=1))
+        self.costs.step[:] = solution.tolist()
+        self._fitted_at = time.monotonic()
+
+
+def _non_negative_solution(
+    outer: NDArray[np.float64], inner: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Least squares, dropping the most negative coefficient until none is left."""
+    scale = np.sqrt(np.diag(outer)) + 1e-12
+    # The small ridge shares a cost between features that have so far always moved together.
+    outer = outer / np.outer(scale, scale) + 1e-4 * np.eye(_FEATURES)
+    kept, solution = list(range(_FEATURES)), np.zeros(_FEATURES)
+    while (part := np.linalg.solve(outer[np.ix_(kept, kept)], (inner / scale)[kept])).min() < 0:
+        del kept[int(part.argmin())]
+    solution[kept] = part / scale[kept]
+    return solution
+
+
+def _row(work: Work, seconds: float) -> _Row:
+    """Scaled so that a perfect fit gives 1, which makes the fit minimise relative error."""
+    return [amount / max(seconds, 1e-6) for amount in work.features()]
+
+
+def _work(plan: Plan) -> Work:
+    work = Work()
+    for chunk in plan.chunks:
+        scored = len(chunk.targets.tokens) if chunk.targets else 0
+        work.add(chunk.start, len(chunk.tokens), scored + (chunk.draw is not None))
+    return work
+
+
+def _time(execute: Callable[[Plan], object], plan: Plan) -> float:
+    start = time.perf_counter()
+    execute(plan)
+    return time.perf_counter() - start
