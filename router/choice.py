@@ -1,9 +1,13 @@
 """Builds one choice's text from its tokens, and decides where it ends."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ..wire import worker_pb2 as pb
+from .chat.conversation import Message
+from .chat.parts import Part
+from .chat.reply_parser import ReplyParser
 from .text.detokenizer import Detokenizer
 from .text.stop_strings import StopStrings
 
@@ -14,6 +18,7 @@ class Delta:
 
     index: int
     text: str = ""
+    parts: list[Part] = field(default_factory=list)  # what a parser made of the text
     tokens: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text
     logprobs: list[pb.Logprobs] = field(default_factory=list)
@@ -21,6 +26,7 @@ class Delta:
 
     def merge(self, later: "Delta") -> None:
         self.text += later.text
+        self.parts += later.parts
         self.tokens += later.tokens
         self.offsets += later.offsets
         self.logprobs += later.logprobs
@@ -29,13 +35,22 @@ class Delta:
 
 class Choice:
     def __init__(
-        self, index: int, detokenizer: Detokenizer, stops: StopStrings, min_tokens: int
+        self,
+        index: int,
+        detokenizer: Detokenizer,
+        stops: StopStrings,
+        min_tokens: int,
+        parser: ReplyParser | None = None,
     ) -> None:
         self.index = index
         self.tokens: list[int] = []
+        self.reasoning_tokens = 0
         self.finish: str | None = None
         self._detokenizer, self._stops, self._min_tokens = detokenizer, stops, min_tokens
+        self._parser = parser
         self._length = 0
+        self._offsets: list[int] = []
+        self._given: list[str] = []
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[pb.Logprobs], finish: str) -> Delta:
         """Takes the tokens up to the one that completes a stop string."""
@@ -44,16 +59,53 @@ class Choice:
             self.tokens.append(token)
             delta.tokens.append(token)
             delta.offsets.append(self._length)
-            is_stop_token = finish == "stop" and count == len(tokens)
-            delta.text += "" if is_stop_token else self._pass(self._detokenizer.add(token))
+            if finish == "stop" and count == len(tokens):
+                break  # a stop token has no text
+            was_thinking = self._thinking
+            self._give(delta, self._pass(self._detokenizer.add(token)))
+            self.reasoning_tokens += was_thinking or self._thinking
             if self._stops.stopped:
                 break
         if finish and not self._stops.stopped:
-            delta.text += self._pass(self._detokenizer.flush()) + self._stops.flush()
+            self._give(delta, self._pass(self._detokenizer.flush()) + self._stops.flush())
+        self._offsets += delta.offsets
         delta.logprobs = list(logprobs[: len(delta.tokens)])
-        self.finish = delta.finish = "stop" if self._stops.stopped else finish or None
+        finish = "stop" if self._stops.stopped else finish
+        if finish and self._parser:
+            delta.parts += self._parser.finish(cut=finish == "length")
+            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
+        self.finish = delta.finish = finish or None
         return delta
+
+    def message(self) -> Message:
+        """The reply so far."""
+        return self._parser.message() if self._parser else Message("assistant", self._text)
+
+    def tokens_as_seen(self, end_tokens: Collection[int]) -> list[int] | None:
+        """The sampled tokens, less a stop string or stop token that the client did not get.
+
+        None if no tokens are known that spell what it got.
+        """
+        if not self._stops.stopped:
+            by_stop_token = self.finish != "length" and self.tokens[-1] not in end_tokens
+            return self.tokens[:-1] if by_stop_token else self.tokens
+        text = self._text
+        return self._detokenizer.respell(self.tokens[: bisect_left(self._offsets, len(text))], text)
+
+    @property
+    def _text(self) -> str:
+        return "".join(self._given)
+
+    @property
+    def _thinking(self) -> bool:
+        return self._parser is not None and self._parser.thinking
 
     def _pass(self, text: str) -> str:
         self._length += len(text)
         return self._stops.add(text) if len(self.tokens) >= self._min_tokens else text
+
+    def _give(self, delta: Delta, text: str) -> None:
+        delta.text += text
+        self._given.append(text)
+        if self._parser:
+            delta.parts += self._parser.add(text)

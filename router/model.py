@@ -6,6 +6,7 @@ from typing import Any
 from ..wire.checkpoint import Checkpoint
 from ..wire.errors import StartupError
 from ..wire.settings import RouterSettings
+from .chat.dialect import Dialect
 from .text.chat_template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
 
@@ -26,7 +27,7 @@ class Model:
     config_digest: str
     vocabulary: int
     tokenizer: Tokenizer
-    template: ChatTemplate | None
+    dialect: Dialect | None  # a base model has none
     end_tokens: frozenset[int]
     defaults: SamplingDefaults
 
@@ -42,13 +43,17 @@ class Model:
         for source in (generation, checkpoint.config):
             given = source.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
+        end_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
+        dialect = None
+        if template := ChatTemplate.load(checkpoint, settings.chat_template):
+            dialect = Dialect.find(template, tokenizer, end_tokens, settings.tool_call_parser)
         return cls(
             name=settings.served_model_name or checkpoint.name,
             config_digest=checkpoint.config_digest(),
             vocabulary=vocabulary,
             tokenizer=tokenizer,
-            template=ChatTemplate.load(checkpoint, settings.chat_template),
-            end_tokens=frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary),
+            dialect=dialect,
+            end_tokens=end_tokens,
             defaults=_read_defaults(generation, checkpoint.name),
         )
 

@@ -3,6 +3,7 @@
 import codecs
 import secrets
 import time
+from datetime import datetime
 from typing import Any, TypeVar
 
 import orjson
@@ -10,17 +11,22 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 
 from ...wire.errors import RequestError
+from ..chat.turn import Turn
 from ..cluster import Cluster
 from ..generation import Generation
 from ..model import Model
-from ..placement import Placer
+from ..placer import Placer
+from ..records import Records
 from . import schemas
 from .chat import ChatJob
 from .completions import CompletionJob
 from .errors import install_error_handlers, json_response
 from .job import Job, Json
-from .prompts import check_ids, completion_tokens, conversation_tokens
+from .messages import read_conversation
+from .prompts import check_ids, completion_tokens
 from .reply import Reply
+from .responses.body import ResponsesBody
+from .responses.job import ResponseJob
 
 MAX_BODY_BYTES = 32 << 20
 
@@ -37,13 +43,19 @@ class _Api:
         max_model_len: int | None,
     ) -> None:
         self._model, self._cluster, self._placer = model, cluster, placer
+        self._records = Records(cluster)
         self._api_key, self._max_model_len = api_key, max_model_len
         self._created = int(time.time())
 
     async def chat(self, request: Request) -> Response:
         body = self._parse(schemas.ChatBody, await self._read(request))
-        tokens = await conversation_tokens(self._model, body)
-        return self._reply(ChatJob(self._model, body, tokens, self._limit()))
+        job = await ChatJob.create(self._model, body, self._records.fetch, self._limit())
+        return self._reply(job)
+
+    async def responses(self, request: Request) -> Response:
+        body = self._parse(ResponsesBody, await self._read(request))
+        job = await ResponseJob.create(self._model, body, self._records.fetch, self._limit())
+        return self._reply(job)
 
     async def completions(self, request: Request) -> Response:
         body = self._parse(schemas.CompletionBody, await self._read(request))
@@ -56,9 +68,11 @@ class _Api:
         if body.prompt is not None:
             tokens = await tokenizer.encode(body.prompt, body.add_special_tokens)
         elif data.get("messages") is not None:
-            tokens = await conversation_tokens(
-                self._model, schemas.parse(schemas.Conversation, data)
+            conversation = read_conversation(schemas.parse(schemas.ChatFields, data))
+            turn = await Turn.prepare(
+                self._model, conversation, self._records.fetch, datetime.now()
             )
+            tokens = turn.tokens
         else:
             raise schemas.invalid("prompt", "give either 'prompt' or 'messages'")
         return json_response(
@@ -99,7 +113,7 @@ class _Api:
         return json_response({"model": self._model.name, "workers": await self._cluster.status()})
 
     def _reply(self, job: Job) -> Response:
-        return Reply(job, Generation(job.id, self._placer, job.prompts))
+        return Reply(job, Generation(job.id, self._placer, self._records, job.prompts))
 
     def _limit(self) -> int:
         longest = self._cluster.longest_sequence()
@@ -168,6 +182,7 @@ def create_app(
     for method, path, endpoint in [
         ("POST", "/v1/chat/completions", api.chat),
         ("POST", "/v1/completions", api.completions),
+        ("POST", "/v1/responses", api.responses),
         ("POST", "/tokenize", api.tokenize),
         ("POST", "/detokenize", api.detokenize),
         ("GET", "/v1/models", api.models),

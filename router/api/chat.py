@@ -1,58 +1,72 @@
 """/v1/chat/completions."""
 
 from dataclasses import replace
+from datetime import datetime
 
+from ..chat.history import Fetch
+from ..chat.parts import Arguments, CallStart, Content, Part, Reasoning, join_parts
+from ..chat.turn import Turn
 from ..choice import Delta
+from ..generation import Prompt
 from ..model import Model
-from .job import Job, Json, alternatives, finite, token_name
-from .sampling import read_sampling, token_budget
+from .choices_job import ChoicesJob, alternatives, finite, token_name
+from .job import Json
+from .messages import read_conversation
 from .schemas import ChatBody, invalid
+from .tools import read_format, read_rules
+from .turn_prompt import turn_prompt
 
 
-class ChatJob(Job):
+class ChatJob(ChoicesJob):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    prompt_param = "messages"
     body: ChatBody
 
-    def __init__(self, model: Model, body: ChatBody, tokens: list[int], limit: int) -> None:
-        super().__init__(model, body)
+    def __init__(self, model: Model, body: ChatBody, prompt: Prompt) -> None:
+        super().__init__(model, body, [prompt])
         self._announced: set[int] = set()
+
+    @classmethod
+    async def create(cls, model: Model, body: ChatBody, fetch: Fetch, limit: int) -> "ChatJob":
         param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         if (asked := getattr(body, param)) == 0:
             raise invalid(param, "it must be at least 1")
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-        sampling = read_sampling(model, body)
-        sampling.max_tokens = token_budget(
-            len(tokens),
-            asked=asked,
-            default=model.defaults.max_new_tokens,
-            min_tokens=body.min_tokens,
-            limit=limit,
-            param=self.prompt_param,
+        conversation = read_conversation(body)
+        answer = read_format(body.response_format, "response_format", nested=True)
+        rules = read_rules(body, conversation.tools, answer, nested=True)
+        turn = await Turn.prepare(model, conversation, fetch, datetime.now())
+        prompt = await turn_prompt(
+            turn, rules, body, choices=body.n, max_tokens=asked, limit=limit, param="messages"
         )
         if body.logprobs:
-            sampling.logprobs = body.top_logprobs
-        later_turn = any(message.role == "assistant" for message in body.messages)
-        self.add_prompt(tokens, sampling, continues=False, follows_a_reply=later_turn)
+            prompt.start.sampling.logprobs = body.top_logprobs
+        return cls(model, body, prompt)
 
     def whole_choice(self, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text, "refusal": None}
+        reply = join_parts(delta.parts)
+        message: Json = {"role": "assistant", "content": reply.content, "refusal": None}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            message["content"] = reply.content or None
+            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in reply.calls]
         return self.choice(delta, self._logprobs(delta), message=message)
 
     def streamed_choices(self, delta: Delta) -> list[Json]:
-        """The role, the text and the finish each come in a chunk of their own, as OpenAI's do."""
+        """The role, each part and the finish come in a chunk of their own, as OpenAI's do."""
         chunks, empty = [], Delta(delta.index)
         if delta.index not in self._announced:
             self._announced.add(delta.index)
             chunks.append(self.choice(empty, None, delta={"role": "assistant", "content": ""}))
-        if delta.text or delta.logprobs or self.body.return_token_ids:
+        news = list(map(_streamed, delta.parts))
+        if news or delta.logprobs or self.body.return_token_ids:
+            first, *others = news or [{"content": ""}]
             going_on = replace(delta, finish=None) if delta.finish else delta
-            chunks.append(
-                self.choice(going_on, self._logprobs(delta), delta={"content": delta.text})
-            )
+            chunks.append(self.choice(going_on, self._logprobs(delta), delta=first))
+            chunks += [self.choice(empty, None, delta=other) for other in others]
         if delta.finish:
             chunks.append(self.choice(replace(empty, finish=delta.finish), None, delta={}))
         return chunks
@@ -70,3 +84,19 @@ class ChatJob(Job):
     def _entry(self, token: int, logprob: float) -> Json:
         data = self.model.tokenizer.bytes_of(token)
         return {"token": token_name(data), "logprob": logprob, "bytes": list(data)}
+
+
+def _streamed(part: Part) -> Json:
+    match part:
+        case Content(text):
+            return {"content": text}
+        case Reasoning(text):
+            return {"reasoning_content": text}
+        case CallStart(index, call_id, name):
+            return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
+        case Arguments(index, text):
+            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

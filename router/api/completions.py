@@ -3,20 +3,23 @@
 from itertools import accumulate
 
 from ...wire import worker_pb2 as pb
-from ..choice import Delta
+from ..choice import Choice, Delta
+from ..generation import Prompt
 from ..model import Model
 from ..text.detokenizer import Detokenizer
-from .job import Job, Json, alternatives, finite, token_name
-from .sampling import read_sampling, token_budget
+from .choices_job import ChoicesJob, alternatives, finite, token_name
+from .job import Json
+from .prompts import check_prompt
+from .sampling import read_sampling, stop_strings, token_budget
 from .schemas import CompletionBody, invalid, unsupported
+from .tools import read_format
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
 
 
-class CompletionJob(Job):
+class CompletionJob(ChoicesJob):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
-    prompt_param = "prompt"
     body: CompletionBody
 
     def __init__(
@@ -26,7 +29,9 @@ class CompletionJob(Job):
         prompts: list[tuple[list[int], str | None]],
         limit: int,
     ) -> None:
-        super().__init__(model, body)
+        super().__init__(model, body, [])
+        if read_format(body.response_format, "response_format", nested=True):
+            raise unsupported("response_format", "structured output on this route; use chat")
         if body.suffix:
             raise unsupported("suffix", "fill-in-the-middle")
         if body.best_of not in (None, body.n):
@@ -45,9 +50,9 @@ class CompletionJob(Job):
                 default=_DEFAULT_MAX_TOKENS,
                 min_tokens=body.min_tokens,
                 limit=limit,
-                param=self.prompt_param,
+                param="prompt",
             )
-            self.add_prompt(tokens, sampling, continues=True, follows_a_reply=False)
+            self._add_prompt(tokens, sampling)
             self._texts.append(model.tokenizer.decode(tokens, False) if text is None else text)
 
     def whole_choice(self, delta: Delta) -> Json:
@@ -71,6 +76,24 @@ class CompletionJob(Job):
         choice = self.whole_choice(delta)
         has_news = choice["text"] or delta.finish or delta.logprobs or self.body.return_token_ids
         return [choice] if has_news else []
+
+    def _add_prompt(self, tokens: list[int], sampling: pb.Sampling) -> None:
+        body = self.body
+        check_prompt(self.model, tokens, "prompt")
+        choices = [
+            Choice(
+                len(self.prompts) * body.n + index,
+                # The answer continues the prompt's text, so it keeps its leading space.
+                Detokenizer(self.model.tokenizer, body.skip_special_tokens, after=tokens),
+                stop_strings(body),
+                body.min_tokens,
+            )
+            for index in range(body.n)
+        ]
+        start = pb.Start(
+            prompt=tokens, sampling=sampling, choices=body.n, cache_salt=body.cache_salt
+        )
+        self.prompts.append(Prompt(tokens, start, choices, follows_a_reply=False))
 
     def _offsets(self, tokens: list[int], text: str) -> list[int]:
         # Special tokens that the tokenizer added are not in the text.

@@ -1,32 +1,10 @@
-"""Turns the prompt of a request, in any of its forms, into token ids."""
+"""Turns the prompt of a completion, in any of its forms, into token ids, and checks ids."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ...wire.errors import RequestError
 from ..model import Model
-from .schemas import MAX_PROMPTS, CompletionBody, Conversation, Message, invalid, unsupported
-
-
-async def conversation_tokens(model: Model, conversation: Conversation) -> list[int]:
-    # Answering without the tools that were offered would look like a model that ignored them.
-    if conversation.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", "tool calling")
-    for name in ("tools", "functions"):
-        if getattr(conversation, name) and conversation.tool_choice != "none":
-            raise unsupported(name, "tool calling")
-    if model.template is None:
-        raise RequestError(
-            f"{model.name} has no chat template: use /v1/completions, or start the server with "
-            "--chat-template",
-            param="messages",
-        )
-    messages = [_message(m, f"messages[{i}]") for i, m in enumerate(conversation.messages)]
-    text = model.template.render(
-        messages, conversation.add_generation_prompt, conversation.chat_template_kwargs
-    )
-    # The template writes the special tokens itself.
-    return await model.tokenizer.encode(text, add_special_tokens=False)
+from .schemas import MAX_PROMPTS, CompletionBody, invalid
 
 
 async def completion_tokens(
@@ -47,6 +25,12 @@ async def completion_tokens(
     ]
 
 
+def check_prompt(model: Model, tokens: Sequence[int], param: str) -> None:
+    if not tokens:
+        raise invalid(param, "it has no tokens")
+    check_ids(model, tokens, param)
+
+
 def check_ids(model: Model, tokens: Sequence[int], param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < model.vocabulary:
@@ -55,35 +39,3 @@ def check_ids(model: Model, tokens: Sequence[int], param: str) -> None:
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
-
-
-def _message(message: Message, param: str) -> dict[str, Any]:
-    if message.role in ("tool", "function"):
-        raise unsupported(f"{param}.role", "tool calling")
-    if message.tool_calls or message.function_call:
-        raise unsupported(f"{param}.tool_calls", "tool calling")
-    if message.content is None and message.role != "assistant":
-        raise invalid(f"{param}.content", f"a {message.role} message needs content")
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": _text(message.content, f"{param}.content"),
-        **message.model_dump(include={"name", "reasoning_content"}, exclude_none=True),
-    }
-
-
-def _text(content: Any, param: str) -> str:
-    """Templates expect a string."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise invalid(param, "expected a string or a list of text parts")
-    parts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                parts.append(text)
-            case {"type": str(kind)} if kind not in ("text", "refusal"):
-                raise unsupported(f"{param}[{index}].type", f"'{kind[:40]}' parts, only text")
-            case _:
-                raise invalid(f"{param}[{index}]", 'expected {"type": "text", "text": "..."}')
-    return "\n".join(parts)

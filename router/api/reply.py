@@ -4,15 +4,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-import orjson
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ...wire.errors import RequestError
 from ..choice import Delta
 from ..generation import Generation
-from .errors import error_body, error_response, internal_error, json_response
-from .job import Job, Json, usage
+from .errors import error_response, internal_error, json_response
+from .job import Job
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._generation as generation:
-                if self._job.body.stream:
+                if self._job.stream:
                     await self._stream(generation.deltas(), send)
                 else:
                     response = await self._whole(generation.deltas())
@@ -56,7 +55,7 @@ class Reply(Response):
             log.exception("%s failed", self._job.id)
             error = internal_error()
         if self._streaming:
-            await _write(send, _event(error_body(error)) + b"data: [DONE]\n\n", last=True)
+            await _write(send, self._job.failure_events(error), last=True)
         else:
             await error_response(error)(scope, receive, send)
 
@@ -66,28 +65,18 @@ class Reply(Response):
         async for deltas in batches:
             for delta in deltas:
                 merged[delta.index].merge(delta)
-        body = job.envelope(job.whole_object, [job.whole_choice(delta) for delta in merged])
-        return json_response(body | {"usage": usage(self._generation)}, headers=self._headers_now())
+        return json_response(job.whole(merged, self._generation), headers=self._headers_now())
 
     async def _stream(self, batches: AsyncIterator[list[Delta]], send: Send) -> None:
-        job = self._job
-        with_usage = job.body.stream_options.include_usage
-        no_usage_yet = {"usage": None} if with_usage else {}
         async for deltas in batches:
             if not self._streaming:
                 headers = _STREAM_HEADERS | self._headers_now()
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": encoded})
                 self._streaming = True
-            events = b"".join(
-                _event(job.envelope(job.chunk_object, [choice]) | no_usage_yet)
-                for delta in deltas
-                for choice in job.streamed_choices(delta)
-            )
-            if events:
+            if events := self._job.events(deltas):
                 await _write(send, events)
-        total = job.envelope(job.chunk_object, []) | {"usage": usage(self._generation)}
-        await _write(send, (_event(total) if with_usage else b"") + b"data: [DONE]\n\n", last=True)
+        await _write(send, self._job.last_events(self._generation), last=True)
 
     def _headers_now(self) -> dict[str, str]:
         return {
@@ -95,10 +84,6 @@ class Reply(Response):
             "x-warmturn-route": self._generation.route,
             "x-warmturn-decode": self._generation.decode_worker,
         }
-
-
-def _event(body: Json) -> bytes:
-    return b"data: " + orjson.dumps(body) + b"\n\n"
 
 
 async def _write(send: Send, data: bytes, last: bool = False) -> None:

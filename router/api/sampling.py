@@ -6,16 +6,15 @@ from typing import TypeVar
 from ...wire import worker_pb2 as pb
 from ...wire.errors import RequestError
 from ..model import Model
+from ..text.stop_strings import StopStrings
 from .prompts import check_ids
-from .schemas import GenerationBody, invalid, unsupported
+from .schemas import SamplingBody, invalid
 
 _Value = TypeVar("_Value")
 
 
-def read_sampling(model: Model, body: GenerationBody) -> pb.Sampling:
+def read_sampling(model: Model, body: SamplingBody) -> pb.Sampling:
     """Everything but `max_tokens` and the logprobs, which depend on the prompt and the route."""
-    if body.response_format.type != "text":
-        raise unsupported("response_format", f"the format '{body.response_format.type[:40]}'")
     if not all(key.isascii() and key.isdecimal() and len(key) < 10 for key in body.logit_bias):
         raise invalid("logit_bias", "its keys must be token ids")
     bias = {int(key): value for key, value in body.logit_bias.items()}
@@ -37,6 +36,10 @@ def read_sampling(model: Model, body: GenerationBody) -> pb.Sampling:
         ),
         seed=_first(body.seed, secrets.randbits(64)) % 2**64,
     )
+
+
+def stop_strings(body: SamplingBody) -> StopStrings:
+    return StopStrings([stop for stop in body.stop if stop], body.include_stop_str_in_output)
 
 
 def token_budget(

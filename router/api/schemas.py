@@ -5,16 +5,19 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ...wire.errors import RequestError
+from ..chat.conversation import MAX_JSON_DEPTH, too_deep
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_LOGPROBS = 20
+MAX_TOOLS = 512
 
 TokenId = Annotated[int, Field(ge=0)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=4096)]
+CacheSalt = Annotated[str, Field(max_length=4096)]
 
 
 class Body(BaseModel):
@@ -32,37 +35,63 @@ class ModelBody(Body):
     model: str | None = None
 
 
-class Message(Body):
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class JsonSchemaFormat(Body):
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Any = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Any] = []
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
     function_call: Any = None
 
 
-class Conversation(Body):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Any] = []
-    functions: list[Any] = []
+class ToolFields(Body):
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+
+class TemplateFields(Body):
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatFields(ToolFields, TemplateFields):
+    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    add_generation_prompt: bool = True
+    cache_salt: CacheSalt = ""
+    functions: list[Any] = []
+    function_call: Any = None
 
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
-class ResponseFormat(Body):
-    type: str = "text"
-
-
-class GenerationBody(ModelBody):
+class SamplingBody(ModelBody):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: TokenCount | None = None
     min_tokens: TokenCount = 0
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -78,9 +107,7 @@ class GenerationBody(ModelBody):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    cache_salt: Annotated[str, Field(max_length=4096)] = ""
-    return_token_ids: bool = False
-    response_format: ResponseFormat = ResponseFormat()
+    cache_salt: CacheSalt = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -88,14 +115,22 @@ class GenerationBody(ModelBody):
         return [stop] if isinstance(stop, str) else stop
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChoicesBody(SamplingBody):
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: TokenCount | None = None
+    return_token_ids: bool = False
+    response_format: dict[str, Any] = {}
+
+
+class ChatBody(ChoicesBody, ChatFields):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     modalities: list[Literal["text"]] = []
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(ChoicesBody):
     prompt: Any
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -117,12 +152,13 @@ class DetokenizeBody(ModelBody):
 _Body = TypeVar("_Body", bound=Body)
 
 
-def parse(kind: type[_Body], data: dict[str, Any]) -> _Body:
+def parse(kind: type[_Body], data: dict[str, Any], within: str = "") -> _Body:
     try:
         return kind.model_validate(data)
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:]
+        steps = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
+        path = (within + steps).removeprefix(".")
         if error["type"] == "missing":
             message, code = f"'{path}' is required", "missing_required_parameter"
         else:
@@ -133,6 +169,11 @@ def parse(kind: type[_Body], data: dict[str, Any]) -> _Body:
 
 def invalid(param: str, problem: str) -> RequestError:
     return RequestError(f"invalid '{param}': {problem}", param=param, code="invalid_value")
+
+
+def check_depth(value: Any, param: str) -> None:
+    if too_deep(value):
+        raise invalid(param, f"it is nested more than {MAX_JSON_DEPTH} deep")
 
 
 def unsupported(param: str, feature: str) -> RequestError:

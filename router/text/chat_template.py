@@ -43,7 +43,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self.source = source
         self._template = environment.from_string(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None}
 
@@ -62,9 +62,17 @@ class ChatTemplate:
             raise StartupError(f"{where}: {error.message}") from error
 
     def render(
-        self, messages: list[dict[str, Any]], add_generation_prompt: bool, extra: dict[str, Any]
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        extra: dict[str, Any],
+        now: datetime | None = None,
     ) -> str:
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        given = {
+            "messages": messages,
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": lambda pattern: (now or datetime.now()).strftime(pattern),
+        }
         try:
             return self._template.render(self._defaults | extra | given)
         except Exception as error:  # a template can fail in any way that Python can

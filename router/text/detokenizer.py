@@ -1,6 +1,6 @@
 """Turns a stream of tokens into text, such that the pieces joined equal one decode."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .tokenizer import Tokenizer
 
@@ -14,9 +14,15 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, skip_special_tokens: bool, after: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        skip_special_tokens: bool,
+        after: Sequence[int] = (),
+        never_skip: Collection[int] = (),
     ) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special if skip_special_tokens else frozenset()
+        self._never_skip = never_skip
         self._window = list(after[-_CONTEXT_TOKENS:])
         # Context that starts inside a character would garble the byte tokens that follow it.
         while self._decode().startswith(_INCOMPLETE):
@@ -41,5 +47,18 @@ class Detokenizer:
         """The marks for bytes that never became a character."""
         return self._decode()[self._given :]
 
+    def respell(self, tokens: Sequence[int], text: str) -> list[int] | None:
+        """Tokens for `text`, which ends within the last of `tokens`. They keep all that fit."""
+        kept = list(tokens)
+        while not text.startswith(spelled := self._text_of(kept)):
+            kept.pop()
+        kept += self._tokenizer.encode_now([text[len(spelled) :]], add_special_tokens=False)[0]
+        # Some tokenizers put a space before any text.
+        return kept if self._text_of(kept) == text else None
+
     def _decode(self) -> str:
-        return self._tokenizer.decode(self._window, self._skip)
+        return self._text_of(self._window)
+
+    def _text_of(self, tokens: Sequence[int]) -> str:
+        shown = [t for t in tokens if t not in self._skipped or t in self._never_skip]
+        return self._tokenizer.decode(shown, skip_special_tokens=False)

@@ -18,7 +18,7 @@ class StopStrings:
             end, start = min(found)
             self.stopped, self._held = True, ""
             return text[: end if self._keep_stop else start]
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -27,7 +27,7 @@ class StopStrings:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     start = max(len(text) - len(stop) + 1, 0)
     while (start := text.find(stop[0], start)) >= 0:

@@ -33,9 +33,10 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
-        self._added = {
-            id_: token.content for id_, token in inner.get_added_tokens_decoder().items()
-        }
+        added = inner.get_added_tokens_decoder()
+        self._added = {id_: token.content for id_, token in added.items()}
+        self.added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
+        self.special: frozenset[int] = frozenset(i for i, token in added.items() if token.special)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
@@ -51,12 +52,17 @@ class Tokenizer:
             raise StartupError(f"cannot read {path}: {error}") from error
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        def encode() -> list[int]:
-            # Of the ways to encode, this one releases the GIL and skips the offsets.
-            encodings = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            return list(encodings[0].ids)
+        return (await self.encode_each([text], add_special_tokens))[0]
 
-        return encode() if len(text) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+    async def encode_each(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) <= _INLINE_CHARACTERS:
+            return self.encode_now(texts, add_special_tokens)
+        return await asyncio.to_thread(self.encode_now, texts, add_special_tokens)
+
+    def encode_now(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        # Of the ways to encode, this one releases the GIL and skips the offsets.
+        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [list(encoding.ids) for encoding in encodings]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self._inner.decode(tokens, skip_special_tokens=skip_special_tokens))

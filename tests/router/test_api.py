@@ -253,7 +253,7 @@ CHAT_ERRORS = [
     ({"messages": []}, "messages"),
     ({"messages": ["Hi"]}, "messages[0]"),
     ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
-    ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
+    ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].tool_call_id"),
     (user(None), "messages[0].content"),
     (user(5), "messages[0].content"),
     (user([{"type": "text"}]), "messages[0].content[0]"),
@@ -274,8 +274,6 @@ CHAT_ERRORS = [
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
 ]
 OTHER_ERRORS = [
     ("/v1/completions", {}, "prompt"),
@@ -286,6 +284,11 @@ OTHER_ERRORS = [
     ("/v1/completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
     ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
     ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
+    (
+        "/v1/completions",
+        {"prompt": "a", "response_format": {"type": "json_object"}},
+        "response_format",
+    ),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [2**40]}, "tokens"),
 ]

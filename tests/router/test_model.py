@@ -1,10 +1,12 @@
 """generation_config.json supplies what a request leaves out."""
 
+import asyncio
 import shutil
 
 import pytest
 
 from tests.support.checkpoints import edit_json
+from tests.support.turns import MemoryRecords
 from warmturn.router.api.chat import ChatJob
 from warmturn.router.api.schemas import ChatBody, parse
 from warmturn.router.model import Model
@@ -21,8 +23,9 @@ def sampling_for(tiny_model, tmp_path):
         folder = shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
         edit_json(folder / "generation_config.json", **generation_config)
         model = Model.load(Checkpoint.find(str(folder)), RouterSettings())
-        body = parse(ChatBody, {"messages": [{"role": "user", "content": ""}]} | fields)
-        return ChatJob(model, body, [1] * 10, 100).prompts[0].start.sampling
+        body = parse(ChatBody, {"messages": [{"role": "user", "content": "1234567"}]} | fields)
+        job = asyncio.run(ChatJob.create(model, body, MemoryRecords().fetch, 100))
+        return job.prompts[0].start.sampling
 
     return sampling_for
 

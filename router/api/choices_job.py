@@ -1,0 +1,101 @@
+"""What the chat and completions routes share: an answer that is a list of choices."""
+
+import secrets
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from ...wire import worker_pb2 as pb
+from ...wire.errors import RequestError
+from ..choice import Delta
+from ..generation import Generation, Prompt
+from ..model import Model
+from .errors import error_body
+from .job import Job, Json, server_sent_event
+from .schemas import ChoicesBody
+
+# JSON has no infinities, and OpenAI uses this for a token that cannot occur.
+_LOWEST_LOGPROB = -9999.0
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChoicesJob(Job):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: Model, body: ChoicesBody, prompts: list[Prompt]) -> None:
+        super().__init__(f"{self.id_prefix}-{secrets.token_hex(12)}", prompts, body.stream)
+        self.model, self.body = model, body
+
+    @abstractmethod
+    def whole_choice(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def streamed_choices(self, delta: Delta) -> list[Json]:
+        """One entry for each chunk to send."""
+
+    def whole(self, choices: list[Delta], generation: Generation) -> Json:
+        body = self._envelope(self.whole_object, [self.whole_choice(delta) for delta in choices])
+        return body | {"usage": _usage(generation)}
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        no_usage_yet = {"usage": None} if self.body.stream_options.include_usage else {}
+        return b"".join(
+            server_sent_event(self._envelope(self.chunk_object, [choice]) | no_usage_yet)
+            for delta in deltas
+            for choice in self.streamed_choices(delta)
+        )
+
+    def last_events(self, generation: Generation) -> bytes:
+        if not self.body.stream_options.include_usage:
+            return _DONE
+        total = self._envelope(self.chunk_object, []) | {"usage": _usage(generation)}
+        return server_sent_event(total) + _DONE
+
+    def failure_events(self, error: RequestError) -> bytes:
+        return server_sent_event(error_body(error)) + _DONE
+
+    def choice(self, delta: Delta, logprobs: Json | None, /, **content: Any) -> Json:
+        choice = {
+            "index": delta.index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish,
+        }
+        if self.body.return_token_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model.name,
+            "choices": choices,
+        }
+
+
+def _usage(generation: Generation) -> Json:
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "completion_tokens": generation.completion_tokens,
+        "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+    }
+
+
+def alternatives(logprobs: pb.Logprobs) -> list[tuple[int, float]]:
+    return list(zip(logprobs.top_ids, map(finite, logprobs.top_values), strict=True))
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def token_name(data: bytes) -> str:
+    """A token's text, or its bytes as OpenAI spells them if they are not whole characters."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

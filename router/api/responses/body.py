@@ -1,0 +1,61 @@
+"""The request body of /v1/responses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ..schemas import Body, SamplingBody, TemplateFields, ToolFields, unsupported
+
+
+class TextOptions(Body):
+    format: dict[str, Any] = Field(default_factory=dict)
+
+
+class ResponsesBody(SamplingBody, ToolFields, TemplateFields):
+    input: Any = None
+    instructions: str | None = None
+    previous_response_id: Annotated[str, Field(max_length=256)] | None = None
+    store: bool = True
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    text: TextOptions = TextOptions()
+    metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
+    include: list[str] = Field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    background: bool = False
+    conversation: Any = None
+    prompt: Any = None
+    context_management: Any = None
+    top_logprobs: int = 0
+
+    def check_supported(self) -> None:
+        for param, asked, feature in (
+            ("background", self.background, "background responses"),
+            ("conversation", self.conversation, "conversation objects; use previous_response_id"),
+            ("prompt", self.prompt, "stored prompts"),
+            ("context_management", self.context_management, "compaction"),
+            ("truncation", self.truncation == "auto", "truncating the input"),
+            ("top_logprobs", self.top_logprobs, "logprobs on this route"),
+            ("include", "message.output_text.logprobs" in self.include, "logprobs on this route"),
+        ):
+            if asked:
+                raise unsupported(param, feature)
+
+
+class MessageItem(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any
+
+
+class CallItem(Body):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class ResultItem(Body):
+    call_id: str
+    output: Any
+
+
+class ReasoningItem(Body):
+    content: Any = None

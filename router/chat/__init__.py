@@ -1,0 +1,1 @@
+"""Conversations: tools, reasoning, structured output, and history in the model's own tokens."""

@@ -1,0 +1,83 @@
+"""A conversation, in the one form that every route reduces its request to."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MAX_JSON_DEPTH = 64
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the call was cut short or the model erred
+
+    def parsed_arguments(self) -> Any:
+        """The text itself if it is not JSON that a template could write out again."""
+        try:
+            value = json.loads(self.arguments.strip() or "{}")
+            json.dumps(value, ensure_ascii=False).encode()  # fails on half a surrogate pair
+        except (ValueError, RecursionError):
+            return self.arguments
+        return self.arguments if too_deep(value) else value
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    name: str | None = None
+    call_id: str | None = None  # the call that a tool message answers
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool
+    param: str  # where the request has `parameters`, for errors
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that decides a prompt. `tool_choice` is absent, so changing it costs no cache."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Schema:
+    value: dict[str, Any]
+    param: str
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a reply may be."""
+
+    offered: Sequence[Tool] = ()
+    allowed: Sequence[Tool] = ()
+    must_call: bool = False
+    parallel: bool = True
+    answer: Schema | None = None
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
+    return True

@@ -1,0 +1,74 @@
+"""One turn of a conversation: its prompt, how its reply is read, and what is remembered of it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from ...wire.errors import RequestError
+from ..choice import Choice
+from ..generation import TurnEnd
+from ..model import Model
+from .conversation import Conversation, Rules
+from .dialect import Dialect
+from .history import Fetch, History, Memory
+from .rendering import Rendering, StoredReply, render
+from .reply_parser import ReplyParser
+from .segments import StoredIds, encode_segments
+
+
+@dataclass(frozen=True)
+class Turn:
+    model: Model
+    dialect: Dialect
+    conversation: Conversation
+    history: History
+    date: datetime
+    rendering: Rendering
+    tokens: list[int]
+
+    @classmethod
+    async def prepare(
+        cls, model: Model, conversation: Conversation, fetch: Fetch, now: datetime
+    ) -> "Turn":
+        if (dialect := model.dialect) is None:
+            raise RequestError(
+                f"{model.name} has no chat template: use /v1/completions, or start the server "
+                "with --chat-template",
+                param="messages",
+            )
+        identity = f"{model.config_digest} {dialect.calls.name} {dialect.template.source}"
+        history = History(identity, conversation)
+        memory = await history.recall(fetch) or Memory(now, {})
+        rendering = render(dialect, conversation, memory.replies, memory.date)
+        tokens = await encode_segments(rendering.segments, model.tokenizer, model.end_tokens)
+        return cls(model, dialect, conversation, history, memory.date, rendering, tokens)
+
+    @property
+    def follows_a_reply(self) -> bool:
+        return any(message.role == "assistant" for message in self.conversation.messages)
+
+    @property
+    def thinking(self) -> bool | None:
+        """Whether the prompt has opened a thought or closed one. None if it did neither."""
+        thoughts, last = self.dialect.thoughts, self.rendering.segments[-1]
+        if thoughts is None or isinstance(last, StoredIds):
+            return False
+        ending = last.text.rstrip()
+        if ending.endswith((thoughts.opener, thoughts.closer)):
+            return ending.endswith(thoughts.opener)
+        return None
+
+    def new_parser(self, rules: Rules) -> ReplyParser:
+        return ReplyParser(self.dialect.calls, rules, self.dialect.thoughts, bool(self.thinking))
+
+    def end(self, choice: Choice) -> TurnEnd:
+        reply, messages = choice.message(), self.conversation.messages
+        replies, lead = dict(self.rendering.restored), self.rendering.lead
+        tokens = choice.tokens_as_seen(self.model.end_tokens)
+        # A lead starts where the client's text ends, which is unclear after another reply.
+        is_own_turn = self.conversation.add_generation_prompt and messages[-1].role != "assistant"
+        if lead is not None and tokens is not None and is_own_turn:
+            replies[len(messages)] = StoredReply(lead, tokens)
+        return TurnEnd(
+            tools=[call.name for call in reply.calls] if choice.finish == "tool_calls" else [],
+            records=self.history.records(reply, Memory(self.date, replies)),
+        )
