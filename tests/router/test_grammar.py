@@ -1,0 +1,155 @@
+"""What the grammars admit, judged by llguidance as a decode worker runs it."""
+
+import json
+import random
+
+import pytest
+
+from tests.support.chat_models import TEMPLATES, TOOLS, tool, write_text_only
+from tests.support.checkpoints import EOS
+from tests.support.turns import LocalChat
+
+ASK = [{"role": "user", "content": "Weather?"}]
+OSLO, ROME = ("weather", {"city": "Oslo"}), ("time", {"city": "Rome"})
+PARIS = ("weather", {"city": "Paris"})
+ANSWER = {
+    "type": "json_schema",
+    "json_schema": {
+        "name": "answer",
+        "schema": {
+            "type": "object",
+            "properties": {"name": {"$ref": "#/$defs/name"}, "warm": {"type": "boolean"}},
+            "required": ["warm"],
+            "additionalProperties": False,
+            "$defs": {"name": {"type": "string", "maxLength": 8}},
+        },
+    },
+}
+NAMED = {"type": "function", "function": {"name": "weather"}}
+QWEN_TOKENS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+
+@pytest.fixture(params=[*TEMPLATES, "thinking with tokens"])
+def chat(request, tmp_path):
+    name, _, with_tokens = request.param.partition(" ")
+    write_text_only(tmp_path, TEMPLATES[name], added=QWEN_TOKENS if with_tokens else ())
+    return LocalChat(tmp_path)
+
+
+def admitted(chat, replies, **fields):
+    """Whether each reply, given as text or as calls, can be sampled to its end."""
+    start = chat.matcher(ASK, **{"tools": TOOLS} | fields)
+
+    def admits(reply):
+        text = reply if isinstance(reply, str) else chat.model.dialect.calls.write(reply)
+        matcher = start.deep_copy()
+        return all(
+            matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+            for token in [*chat.encode(text), EOS]
+        )
+
+    return list(map(admits, replies))
+
+
+ONLY_TIME = [{"type": "function", "function": {"name": "time"}}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"tool_choice": "required"}, "one both time"),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, "one time"),
+        ({"tool_choice": NAMED}, "one"),
+        ({"parallel_tool_calls": False}, "one time misfit prose json other_json"),
+        (
+            {"tools": [tool("weather", strict=True), tool("time")]},
+            "one both time prose json other_json",
+        ),
+        ({"response_format": ANSWER}, "one both time misfit json"),
+        ({"response_format": ANSWER, "tool_choice": "none"}, "json"),
+        ({"response_format": ANSWER, "tool_choice": NAMED}, "one"),
+        ({"response_format": ANSWER, "tools": []}, "json"),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "auto", "tools": ONLY_TIME},
+                }
+            },
+            "time prose json other_json",
+        ),
+    ],
+)
+def test_what_a_request_admits(chat, fields, expected):
+    replies = {
+        "one": [OSLO],
+        "both": [OSLO, ROME],
+        "time": [ROME],
+        "misfit": [PARIS],
+        "prose": "a < b,\n[see] {this}",
+        "json": '{"name": "weather?", "warm": true}',
+        "other_json": '{"cold": true}',
+    }
+    verdicts = admitted(chat, replies.values(), **fields)
+    assert [name for name, ok in zip(replies, verdicts, strict=True) if ok] == expected.split()
+
+
+def test_none_admits_prose_but_not_the_start_of_a_call(chat):
+    call = chat.model.dialect.calls.write([OSLO])
+    replies = ["a < b,\n[see] {this}", call, " " + chat.model.tokenizer.piece(chat.encode(call)[0])]
+    assert admitted(chat, replies, tool_choice="none") == [True, False, False]
+
+
+def test_an_answer_may_start_with_any_key_beside_tools(chat):
+    assert admitted(chat, ['{"warm": false}'], response_format=ANSWER) == [True]
+
+
+def test_a_forced_call_has_no_unnamed_argument_and_no_extra_space(chat):
+    spaced = chat.model.dialect.calls.write([OSLO]).replace('"Oslo"', ' "Oslo"')
+    extra = [("weather", {"city": "Oslo", "days": 2})]
+    assert admitted(chat, [spaced, extra], tool_choice=NAMED) == [False, False]
+
+
+def test_any_walk_through_a_forced_call_is_parsed_as_calls(chat):
+    fields = {
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "chat_template_kwargs": {"cue": "</think>"},
+    }
+    start, generator = chat.matcher(ASK, **fields), random.Random(0)
+    for _ in range(20):
+        matcher, tokens = start.deep_copy(), []
+        while EOS not in tokens:
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            tokens.append(generator.choice(allowed))
+            assert matcher.consume_token(tokens[-1])
+        _, message = chat.reply(ASK, tokens, **fields)
+        assert message["content"] is None
+        for call in message["tool_calls"]:
+            assert call["function"]["name"] in ("weather", "time")
+            assert json.loads(call["function"]["arguments"]) in (OSLO[1], ROME[1])
+
+
+@pytest.mark.parametrize("added", [(), QWEN_TOKENS])
+@pytest.mark.parametrize(
+    ("cue", "expected"),
+    [
+        ("", [True, True, False]),
+        ("<think>\n", [False, True, True]),
+        ("</think>\n", [True] + [False] * 2),
+    ],
+)
+def test_a_model_may_think_before_it_is_held_to_a_schema(tmp_path, added, cue, expected):
+    write_text_only(tmp_path, TEMPLATES["thinking"], added=added)
+    answer = '{"warm": true}'
+    # A thought that the prompt opened cannot hold the token that opens one.
+    if cue == "<think>\n" and added:
+        expected = [False, False, True]
+    replies = [answer, f"<think>Hm {{</think>\n\n{answer}", f"Hm</think>{answer}"]
+    fields = {"response_format": ANSWER, "chat_template_kwargs": {"cue": cue}}
+    assert admitted(LocalChat(tmp_path), replies, **fields) == expected
+
+
+def test_plain_auto_has_no_grammar_whatever_the_schemas(chat):
+    tools = [tool("weather", parameters={"type": "object", "not": {"required": ["a"]}})]
+    assert not chat.job(ASK, tools=tools).prompts[0].start.HasField("grammar")
