@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import time
 
-from local_server import Server, random_prompts, serve
+from local_server import Server, random_prompts, serve, spread
 
 PROMPT_TOKENS = 512
 DECODE_STEPS = 64
@@ -56,11 +56,6 @@ def measure_peer(program: str, gguf: str, threads: int) -> Rates:
             rates = {PREFILL: row["speed_pp"], f"decode, {row['pl']} at once": row["speed_tg"]}
             best |= {name: max(rate, best.get(name, 0)) for name, rate in rates.items()}
     return best
-
-
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def main() -> None:

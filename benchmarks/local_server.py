@@ -1,9 +1,10 @@
-"""Runs `warmturn serve` for a benchmark, and sends it requests."""
+"""What the benchmarks share: a `warmturn serve` to send requests to, and how figures print."""
 
 import contextlib
 import json
 import random
 import re
+import statistics
 import subprocess
 import sys
 import urllib.request
@@ -41,3 +42,8 @@ def serve(model: str, *flags: str) -> Iterator[Server]:
 def random_prompts(count: int, length: int) -> list[list[int]]:
     """New each time, so that none is cached."""
     return [[random.randrange(100, 30_000) for _ in range(length)] for _ in range(count)]
+
+
+def spread(values: list[float], digits: int) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"

@@ -7,16 +7,20 @@ own, as they would have their own devices.
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from local_server import Server, serve
+from local_server import Server, serve, spread
+
+from warmturn.wire.checkpoint import Checkpoint
 
 Result = dict[str, Any]
 
@@ -27,18 +31,16 @@ POLICIES = {
     "local": "--routing=local",
     "ppd": "--routing=ppd",
 }
-LONG_HISTORY = "--preset=ppd-1024-16 --output-len=128"
-# Conversations at low load (one at a time) and at high load (six at a time).
-SHAPES = {
-    "ppd-128-16": (6, 24),
-    "ppd-128-1024": (3, 6),
-    "ppd-1024-16": (3, 9),
-    "ppd-1024-1024": (2, 6),
-}
+LONG_HISTORY = "--preset=ppd-1024-16 --output-len=64"
+PREFILL_SHARE = 0.75
+# How many conversations each user has in a round.
+SHAPES = {"ppd-128-16": 2, "ppd-128-1024": 1, "ppd-1024-16": 1, "ppd-1024-1024": 1}
+POOL = 24000
 AGENTS = (
-    "--workload=agent --max-concurrency=6 --turns=26 --prefix-len=0 --input-len=500 "
-    "--later-input-len=4 --later-output-len=48 --tool=fast=0.05:0.2 --tool=slow=2.5:4 "
-    "--background-rate=1.5 --background-input-len=256 --background-output-len=2"
+    "--workload=agent --max-concurrency=6 --conversations=30 --turns=11 --prefix-len=0 "
+    "--input-len=2400 --later-input-len=16 --later-output-len=48 "
+    "--tool=fast=0.05:0.2 --tool=slow=2:4 "
+    "--background-rate=2.5 --background-input-len=1000 --background-output-len=4"
 )
 
 
@@ -56,29 +58,32 @@ def bench(server: Server, flags: str) -> Result:
 
 
 @contextlib.contextmanager
-def deployments(*names: str) -> Iterator[dict[str, Server]]:
+def deployments(model: str, *names: str) -> Iterator[dict[str, Server]]:
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(serve(MODEL, "--threads=1", *POLICIES[name].split()))
+            name: stack.enter_context(serve(model, "--threads=1", *POLICIES[name].split()))
             for name in names
         }
 
 
-def take_turns(servers: dict[str, Server], flags: str, rounds: int) -> dict[str, Result]:
-    """Each policy's means. In a round, all get the same lengths, pauses and arrivals."""
-    results: dict[str, list[Result]] = {name: [] for name in servers}
-    for seed in range(rounds):
-        for name, server in list(servers.items())[:: -1 if seed % 2 else 1]:
-            results[name].append(bench(server, f"{flags} --seed={seed}"))
-    return {
-        name: {
-            "ttft": statistics.mean(run["later_turn_ttft_ms"]["mean"] for run in runs),
-            "tpot": statistics.mean(run["tpot_ms"]["mean"] for run in runs),
-            "local": sum(run["later_turn_routes"].get("local", 0) for run in runs)
-            / sum(sum(run["later_turn_routes"].values()) for run in runs),
+def take_turns(servers: dict[str, Server], flags: str, rounds: int) -> list[dict[str, Result]]:
+    """In a round, every policy gets the same lengths, pauses and arrivals. The order rotates."""
+    names = list(servers)
+    return [
+        {
+            name: bench(servers[name], f"{flags} --seed={seed} --num-warmups=0")
+            for name in names[seed % len(names) :] + names[: seed % len(names)]
         }
-        for name, runs in results.items()
-    }
+        for seed in range(rounds)
+    ]
+
+
+def ttft(run: Result) -> float:
+    return float(run["later_turn_ttft_ms"]["mean"])
+
+
+def tpot(run: Result) -> float:
+    return float(run["tpot_ms"]["mean"])
 
 
 def row(*cells: object) -> None:
@@ -86,45 +91,69 @@ def row(*cells: object) -> None:
 
 
 def history(options: argparse.Namespace) -> None:
-    row("Load", "Policy", "Later-turn TTFT, ms", "TPOT, ms", "ppd's TTFT", "ppd's TPOT")
-    loads = {
-        "idle": "--max-concurrency=1 --conversations=3 --think-time=0.1",
-        "busy": "--request-rate=0.4 --conversations=12",
-    }
-    with deployments("paper's baseline", "pd", "ppd") as servers:
-        for load, flags in loads.items():
-            means = take_turns(servers, f"{LONG_HISTORY} {flags}", options.rounds)
-            for name, own in means.items():
-                changes = (f"{means['ppd'][key] / own[key] - 1:+.0%}" for key in ("ttft", "tpot"))
-                row(load, name, f"{own['ttft']:.0f}", f"{own['tpot']:.1f}", *changes)
+    """Means, and ppd's ratio to them: medians over the rounds, with the range."""
+    row("Load", "Policy", "Later-turn TTFT, ms", "TPOT, ms", "ppd's TTFT ratio", "ppd's TPOT ratio")
+    idle = f"{LONG_HISTORY} --conversations=1 --think-time=0.1"
+    with deployments(options.model, "paper's baseline", "pd", "ppd") as servers:
+        loads = {"idle": take_turns(servers, idle, 2 * options.rounds)}
+        # New conversations come fast enough to keep the prefill worker busy for most of the time.
+        first_turns = (runs["pd"]["first_turn_ttft_ms"]["mean"] for runs in loads["idle"])
+        rate = PREFILL_SHARE * 1000 / statistics.median(first_turns)
+        busy = f"{LONG_HISTORY} --conversations=8 --request-rate={rate:.2f}"
+        del servers["paper's baseline"]  # it needs three times the prefill, and only queues
+        loads[f"{rate:.2f}/s"] = take_turns(servers, busy, options.rounds)
+    for load, rounds in loads.items():
+        for name in rounds[0]:
+            means = [spread([of(runs[name]) for runs in rounds], 0) for of in (ttft, tpot)]
+            ratios = [[of(runs["ppd"]) / of(runs[name]) for runs in rounds] for of in (ttft, tpot)]
+            row(load, name, *means, *(spread(values, 2) for values in ratios))
 
 
 def shapes(options: argparse.Namespace) -> None:
-    """The PPD score of each policy as measured, with `pd` as the remote side."""
-    row("Shape", "Load", "pd TTFT/TPOT, ms", "local's score", "ppd's score", "Gap", "Kept local")
-    with deployments("pd", "local", "ppd") as servers:
+    """The PPD score of each policy as measured, with `pd` as the remote side: its score is 0."""
+
+    def score(runs: dict[str, Result], name: str) -> float:
+        own, pd = runs[name], runs["pd"]
+        return (1 - ttft(own) / ttft(pd)) - (tpot(own) / tpot(pd) - 1)
+
+    row("Shape", "Load", "local's score", "ppd's score", "ppd less the better", "Kept local")
+    with deployments(options.model, "pd", "local", "ppd") as servers:
         for shape in options.shape or SHAPES:
-            for load, users, count in zip(("low", "high"), (1, 6), SHAPES[shape], strict=True):
-                flags = f"--preset={shape} --output-len=32 --max-concurrency={users}"
-                flags += f" --conversations={count} --think-time={0.05 * users}"
-                means = take_turns(servers, flags, options.rounds)
-                pd = means["pd"]
-                local, ppd = (
-                    (1 - own["ttft"] / pd["ttft"]) - (own["tpot"] / pd["tpot"] - 1)
-                    for own in (means["local"], means["ppd"])
+            for load, users in (("low", 1), ("high", 4)):
+                flags = f"--preset={shape} --output-len=32 --think-time={0.05 * users}"
+                flags += f" --max-concurrency={users} --conversations={users * SHAPES[shape]}"
+                rounds = take_turns(servers, flags, options.rounds)
+                local, ppd = ([score(runs, name) for runs in rounds] for name in ("local", "ppd"))
+                gap = statistics.median(ppd) - max(statistics.median(local), 0)
+                routes = sum(
+                    (Counter(runs["ppd"]["later_turn_routes"]) for runs in rounds), Counter()
                 )
-                scores = (f"{value:+.2f}" for value in (local, ppd, ppd - max(local, 0)))
-                base = f"{pd['ttft']:.0f}/{pd['tpot']:.1f}"
-                row(shape, load, base, *scores, f"{means['ppd']['local']:.0%}")
+                kept = f"{routes['local'] / routes.total():.0%}"
+                row(shape, load, spread(local, 2), spread(ppd, 2), f"{gap:+.2f}", kept)
+
+
+def write_small_model(folder: Path) -> None:
+    """19M random weights under SmolLM2's tokenizer. The workloads fix every length and call."""
+    import torch
+    import transformers
+
+    source = Checkpoint.find(MODEL).folder
+    shape = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    config = transformers.AutoConfig.from_pretrained(source, **shape, **heads)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        folder
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(source / name, folder)
 
 
 def pins(options: argparse.Namespace) -> None:
     row("--pin", "Job, s", "Calls", "Later turns cached", "Background mean/p99, ms", "Pins")
-    for pin in options.pin or ("off", "2", "30", "learned"):
-        with serve(
-            MODEL, "--threads=1", f"--kv-tokens={options.kv_tokens}", f"--pin={pin}"
-        ) as server:
-            result = bench(server, f"{AGENTS} --conversations=12 {options.bench_flags}")
+    for pin in options.pin or ("2", "learned", "30", "off"):
+        with serve(options.model, "--threads=1", f"--kv-tokens={POOL}", f"--pin={pin}") as server:
+            result = bench(server, AGENTS)
             status = json.load(urllib.request.urlopen(f"{server.url}/status"))
         background = result["background"]["e2el_ms"]
         row(
@@ -141,13 +170,16 @@ def main() -> None:
     comparisons = {"history": history, "shapes": shapes, "pins": pins}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparison", choices=comparisons)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shape", action="append", choices=SHAPES)
     parser.add_argument("--pin", action="append")
-    parser.add_argument("--kv-tokens", type=int, default=8192)
-    parser.add_argument("--bench-flags", default="", help="added to the pins workload")
+    parser.add_argument("--small", action="store_true", help="a 19M model in place of SmolLM2")
     options = parser.parse_args()
-    comparisons[options.comparison](options)
+    with tempfile.TemporaryDirectory() as folder:
+        options.model = folder if options.small else MODEL
+        if options.small:
+            write_small_model(Path(folder))
+        comparisons[options.comparison](options)
 
 
 if __name__ == "__main__":
