@@ -102,7 +102,8 @@ class Reply:
     @property
     def seconds_per_token(self) -> float | None:
         tokens = (self.output_tokens or 0) / self.choices or len(self.times)
-        if not self.times or self.finished is None or tokens <= 1:
+        # A reply that came in one piece, as buffered tool calls do, says nothing of its pace.
+        if len(self.times) < 2 or self.finished is None or tokens <= 1:
             return None
         # Tokens without a chunk of their own (the end token, say) are done by the ending.
         last = self.finished if tokens > len(self.times) else self.times[-1]

@@ -33,23 +33,23 @@ def serve(
     router: RouterSettings,
 ) -> None:
     """Run until SIGINT or SIGTERM, or until a child exits."""
+    # All that can be checked cheaply comes before the download and the processes.
+    listener = listen(common.host, common.port)
+    checkpoint = Checkpoint.find(common.model)
+    size = sizing.fit(
+        checkpoint,
+        read_spec(checkpoint),
+        engine,
+        common.max_model_len,
+        workers=sizes.prefill + sizes.decode,
+        memory=limits.available_memory() - _ROUTER_BYTES,
+    )
+    Model.load(checkpoint, router)
+    checkpoint.weight_files()
+
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), Children() as children:
-        # All that can be checked cheaply comes before the download and the processes.
-        listener = listen(common.host, common.port)
-        checkpoint = Checkpoint.find(common.model)
-        size = sizing.fit(
-            checkpoint,
-            read_spec(checkpoint),
-            engine,
-            common.max_model_len,
-            workers=sizes.prefill + sizes.decode,
-            memory=limits.available_memory() - _ROUTER_BYTES,
-        )
-        Model.load(checkpoint, router)
-        checkpoint.weight_files()
-
         # Children get the folder, so that all load one revision and none asks the hub again.
         local = replace(common, model=str(checkpoint.folder.absolute()))
         worker = replace(local, host="127.0.0.1", port=0, max_model_len=size.max_model_len)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 import sys
 from collections.abc import Coroutine
@@ -15,6 +16,8 @@ LISTENER_FD = "_WARMTURN_LISTENER_FD"
 
 
 def set_up(role: str, log_level: str) -> None:
+    # Until there is something to stop in order, Ctrl-C must not wait for a download or a load.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     pattern = f"%(asctime)s {role} %(levelname)s %(message)s"
     logging.basicConfig(format=pattern, datefmt="%H:%M:%S", level=logging.WARNING)
     logging.getLogger("warmturn").setLevel(log_level.upper())
@@ -44,8 +47,6 @@ def run(server: Coroutine[Any, Any, None]) -> NoReturn:
         if not _report(f"error {error}"):
             raise
         os._exit(1)
-    except KeyboardInterrupt:
-        pass
     # A normal exit would wait for a step that nobody needs, and for NIXL to hear from dead peers.
     sys.stderr.flush()
     os._exit(0)

@@ -45,7 +45,7 @@ class Generation:
         self._deadlines: dict[int, asyncio.TimerHandle] = {}
         self._grammar: GrammarConstraint | None = None
         self._preparing: asyncio.Task[None] | None = None  # compiling the grammar, then pulling
-        self._prompt_done = self._remote = False
+        self._prompt_done = self._remote = self._pull_failed = False
         if start.HasField("grammar"):
             self._prepare(self._compile())
         else:
@@ -92,6 +92,7 @@ class Generation:
         self._remote = await fill(
             self._first, start.prefill_address, start.cache_salt, start.history_address
         )
+        self._pull_failed = not self._remote
 
     def _begin(self) -> None:
         self._shared.conversations.arrive(self._first)
@@ -122,6 +123,7 @@ class Generation:
             finish=progress.finish,
             cached_tokens=self._first.cached_tokens,
             remote=self._remote,
+            pull_failed=self._pull_failed,
         )
         if not self._prompt_done:
             self._prompt_done = True

@@ -27,6 +27,7 @@ class Pins:
         self._steps, self._pool, self._counts = steps, steps.scheduler.pool, counts
         self._pins: set[Pin] = set()
         self._blocked: tuple[Request, float] | None = None  # the head of the queue, and since when
+        self._reminder: asyncio.TimerHandle | None = None
         self._harm_seconds = 0.0
         self._harm_at = time.monotonic()
 
@@ -64,7 +65,10 @@ class Pins:
                 self._blocked = (request, now)
             # Running requests will free pages. Waiting for them is cheaper than a rebuild at first.
             patience = max(self._newest().rebuild_seconds, _LEAST_PATIENCE_SECONDS)
-            if now - self._blocked[1] < patience:
+            if (left := self._blocked[1] + patience - now) > 0:
+                if self._reminder is not None:
+                    self._reminder.cancel()
+                self._reminder = asyncio.get_running_loop().call_later(left, self._steps.wake)
                 return False
         self._revoke_newest()
         return True

@@ -17,6 +17,7 @@ _COUNTERS = (
     "waiting",
     "tokens_computed",
     "tokens_pulled",
+    "pulls_failed",
     "preemptions",
     "overlapped_steps",
 )
@@ -57,6 +58,10 @@ class Cluster:
             for watcher in watchers:
                 watcher.cancel()
             await asyncio.gather(*(link.close() for link in self.links))
+
+    def fail_requests(self, problem: str) -> None:
+        for link in self.decode:
+            link.fail_requests(problem)
 
     async def status(self) -> list[dict[str, Any]]:
         await self._refresh([link for link in self.links if link.ready])

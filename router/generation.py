@@ -136,7 +136,7 @@ class Generation:
         return first.placement.explain(first.prompt.cached_tokens)
 
     def _receive(self, running: _Running, output: pb.Output) -> None:
-        running.placement.prompt_computed()
+        running.placement.prompt_computed(output.pull_failed)
         self._inbox.put((running, output))
 
     def _accept(self, running: _Running, output: pb.Output) -> Delta | None:

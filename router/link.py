@@ -77,9 +77,11 @@ class Link:
         else:
             self._become("ready", "")
 
-    async def close(self) -> None:
+    def fail_requests(self, problem: str) -> None:
         if self._session is not None:
-            self._session.end("the router is stopping")
+            self._session.end(problem)
+
+    async def close(self) -> None:
         with contextlib.suppress(*rpc.CALL_ERRORS):
             await self.client.close()
 
@@ -91,5 +93,5 @@ class Link:
             level, cause = (logging.WARNING, f": {problem}") if problem else (logging.DEBUG, "")
             log.log(level, "the %s worker at %s is %s%s", self.role, self.address, state, cause)
         self.state, self.problem = state, problem
-        if not self.ready and self._session is not None:
-            self._session.end(problem)
+        if not self.ready:
+            self.fail_requests(problem)

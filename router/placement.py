@@ -35,7 +35,8 @@ class Placement:
         computing = route.prefill or route.decode
         self._decode_load, self._prompt_load = route.decode.load, computing.load
         self._caches = {route.decode.cache, computing.cache}
-        self._computing = True
+        self._computing, self._pull_failed = True, False
+        self._prefill_id = route.prefill.report.id if route.prefill else ""
         start.prefill_address = route.prefill.address if route.prefill else ""
         start.history_address = route.history.address if route.history else ""
         self._decode_load.add_streams(*self._streams)
@@ -43,10 +44,12 @@ class Placement:
         for cache in self._caches:
             cache.expect(route.chain, finished=False)
 
-    def prompt_computed(self) -> None:
+    def prompt_computed(self, pull_failed: bool) -> None:
         if self._computing:
-            self._computing = False
-            self._prompt_load.remove_prompt(self.route.forecast.compute)
+            self._computing, self._pull_failed = False, pull_failed
+            if pull_failed:
+                self._decode_load.avoid(self._prefill_id)
+            self._prompt_load.remove_prompt(self.route.forecast.compute, computed=True)
             for cache in self._caches:
                 cache.expect(self.route.chain, finished=True)
 
@@ -58,7 +61,7 @@ class Placement:
 
     def release(self) -> None:
         if self._computing:
-            self._prompt_load.remove_prompt(self.route.forecast.compute)
+            self._prompt_load.remove_prompt(self.route.forecast.compute, computed=False)
         self._decode_load.remove_streams(*self._streams)
         for cache in self._caches:
             cache.withdraw(self.route.chain)
@@ -72,6 +75,8 @@ class Placement:
             for name, forecast in forecasts
             if forecast
         )
+        if self._pull_failed:
+            text += f"; the pull from {self._prefill_id} failed"
         if not turn.is_later or cached_tokens >= (turn.known or len(turn.prompt) - 1):
             return text
         if not route.decode.report.prefix_caching:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # A conversation leaves its worker only for a gain that is clearly more than the forecasts' noise.
 _MOVE_FACTOR, _MOVE_SECONDS = 1.5, 0.25
+_FIT_NOISE = 1.3
 # A first turn stops waiting for the prefill pool at this many times its local TTFT.
 _BACKED_UP_FACTOR, _BACKED_UP_SECONDS = 2.0, 1.0
 
@@ -30,7 +31,9 @@ class Placer:
     def place(self, start: pb.Start, follows_a_reply: bool) -> Placement:
         """Fills in the addresses of `start`."""
         decoders = self._cluster.ready_decoders()
-        longest = len(start.prompt) + start.sampling.max_tokens
+        sampling, longest = start.sampling, len(start.prompt) + start.sampling.max_tokens
+        if start.flexible:  # it is all that the roomiest worker allows, and half of that will do
+            longest -= min(sampling.max_tokens // 2, sampling.max_tokens - sampling.min_tokens)
         fitting = [link for link in decoders if link.report.max_model_len >= longest]
         if not fitting:
             message = f"no ready decode worker holds {longest} tokens"
@@ -41,23 +44,26 @@ class Placer:
         prefills = [] if start.sampling.prompt_logprobs else self._cluster.prefill
         routes = (self._route(turn, link, holder, prefills) for link in fitting)
         best = min(filter(None, routes), key=lambda route: self._cost(turn, route, holder))
+        room = best.decode.report.max_model_len - len(start.prompt)
+        sampling.max_tokens = min(sampling.max_tokens, room)
         return Placement(best, start, turn, self._turns)
 
     def _route(self, turn: Turn, decode: Link, holder: Link, prefills: list[Link]) -> Route | None:
         held, length = turn.held(decode), len(turn.prompt)
         local = forecast.local(decode, held, length, self._turns.reply_tokens)
         here = Route(decode, None, None, turn.chain(decode), local, None)
-        moves = turn.is_later and held < turn.held(holder)
-        source = holder if moves else decode
+        source = holder if turn.is_later and held < turn.held(holder) else decode
         remotes = [
             _through(here, turn, prefill, source)
             for prefill in prefills
             if _can_serve(prefill, decode, length)
         ]
         there = min(remotes, key=_remote_cost, default=None)
-        if moves:  # only with its history: no token is computed twice for the sake of balance
-            movable = there and there.history and self._settings.routing != "local"
-            return there if movable else None
+        if _moves(turn, decode, holder):
+            # Only with its history: no token is computed twice for the sake of balance.
+            if there is None or there.prefill is None or self._settings.routing == "local":
+                return None
+            return there if there.history or turn.held(there.prefill) >= turn.held(holder) else None
         if there is None:
             return here
         return replace(here, remote=there.remote) if self._stays(turn, held, there) else there
@@ -69,6 +75,9 @@ class Placer:
         if routing == "local" and turn.is_later:
             return True
         weights = (self._settings.ttft_weight, self._settings.tpot_weight)
+        if not there.decode.load.streams:
+            # Two fits of equal hardware differ by this much, and here an append slows nobody.
+            local = replace(local, ttft=local.ttft / _FIT_NOISE)
         favours_local = forecast.score(local, remote, *weights) > 0
         # A template's opening, which every prompt shares, is not a first turn's history.
         has_history = held > 0 if turn.is_later else 2 * held >= len(turn.prompt)
@@ -82,9 +91,14 @@ class Placer:
         reply = route.forecast.tpot * self._turns.reply_tokens
         # Without room it waits for a reply to end, or breaks a pin.
         seconds = route.forecast.ttft + reply * (2 if needed > kv.free + kv.cached else 1)
-        if turn.is_later and held < turn.held(holder):
+        if _moves(turn, decode, holder):
             seconds = seconds * _MOVE_FACTOR + _MOVE_SECONDS
         return seconds, decode.load.last_used
+
+
+def _moves(turn: Turn, decode: Link, holder: Link) -> bool:
+    """An assistant message alone makes no conversation: it may be an example that all share."""
+    return turn.known > 0 and turn.held(decode) < turn.held(holder)
 
 
 def _through(here: Route, turn: Turn, prefill: Link, source: Link) -> Route:
@@ -111,6 +125,8 @@ def _remote_cost(route: Route) -> tuple[float, float]:
 
 def _can_serve(prefill: Link, decode: Link, prompt: int) -> bool:
     if not prefill.ready or prefill.report.max_model_len < prompt - 1:
+        return False
+    if decode.load.avoids(prefill.report.id):
         return False
     if prefill.report.format == decode.report.format:
         return True

@@ -24,6 +24,17 @@ _SHUTDOWN_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, cluster: Cluster) -> None:
+        super().__init__(config)
+        self._cluster = cluster
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Clients get an error of ours, before uvicorn would cut them off."""
+        self._cluster.fail_requests("the router is stopping")
+        await super().shutdown(sockets)
+
+
 async def run_router(
     listener: socket.socket,
     common: CommonSettings,
@@ -63,4 +74,4 @@ async def run_router(
         address = join_address(common.host, listener.getsockname()[1])
         log.info("listens on http://%s", address)
         on_listening(address)
-        await uvicorn.Server(config).serve([listener])
+        await _Server(config, cluster).serve([listener])

@@ -10,6 +10,8 @@ from ..wire.pages import PAGE_TOKENS
 
 # A finished turn counts as cached for this long, which is ample for the worker to confirm it.
 _CONFIRM_SECONDS = 2.0
+# A pull that fails can cost ten seconds and a whole prefill, so the pair is rested.
+_AVOID_SECONDS = 30.0
 
 
 class CacheView:
@@ -58,6 +60,7 @@ class LoadView:
         self.last_used = 0.0
         self._streams = self._context = self._prompts = 0
         self._busy_until = 0.0
+        self._avoided: dict[str, float] = {}  # prefill workers by id, and until when
 
     @property
     def streams(self) -> int:
@@ -76,6 +79,13 @@ class LoadView:
         own = self._busy_until - time.monotonic() if self._prompts else 0.0
         return max(own, self.reported.prompt_seconds)
 
+    def avoid(self, prefill_id: str) -> None:
+        self._avoided = {id_: until for id_, until in self._avoided.items() if self.avoids(id_)}
+        self._avoided[prefill_id] = time.monotonic() + _AVOID_SECONDS
+
+    def avoids(self, prefill_id: str) -> bool:
+        return self._avoided.get(prefill_id, 0) > time.monotonic()
+
     def add_streams(self, count: int, context: int) -> None:
         self._streams += count
         self._context += count * context
@@ -92,7 +102,9 @@ class LoadView:
         self._busy_until = max(self._busy_until if self._prompts else 0, self.last_used) + seconds
         self._prompts += 1
 
-    def remove_prompt(self, seconds: float) -> None:
+    def remove_prompt(self, seconds: float, computed: bool) -> None:
+        if not computed:
+            self._busy_until -= seconds
         self._prompts -= 1
         self.reported.prompts = max(self.reported.prompts - 1, 0)
         self.reported.prompt_seconds = max(self.reported.prompt_seconds - seconds, 0)

@@ -43,7 +43,10 @@ class EngineSettings:
     )
     max_num_batched_tokens: int = _flag(512, "The most tokens in one step.", min=1, max=65536)
     step_budget_ms: float = _flag(
-        100.0, "The most that prompt tokens add to a step while streams are running.", min=1
+        100.0,
+        "The most that prompt tokens add to a step while streams are running.",
+        min=1,
+        max=1e6,
     )
     enable_prefix_caching: bool = _flag(True, "Reuse KV between requests.")
     max_num_seqs: int = _flag(256, "The most sequences that a worker runs at once.", min=1)
@@ -71,6 +74,10 @@ class RouterSettings:
     tool_call_parser: Literal["auto", "granite", "hermes", "llama3_json", "mistral"] = _flag(
         "auto", "How the model writes tool calls. Default: judged from its template."
     )
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not self.api_key.strip():  # as from an unset variable
+            raise StartupError("--api-key is empty; leave it out to serve without a key")
 
 
 @dataclass(frozen=True)

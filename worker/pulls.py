@@ -19,7 +19,7 @@ _MAX_CONNECTIONS = 1024
 
 class Puller:
     def __init__(self, transport: Transport, steps: StepLoop, kv_format: pb.KvFormat) -> None:
-        self.tokens_pulled = 0
+        self.tokens_pulled = self.failures = 0
         self._transport, self._steps, self._format = transport, steps, kv_format
         self._clients: dict[str, WorkerClient] = {}  # least recently used first
 
@@ -41,6 +41,7 @@ class Puller:
         try:
             grant = await self._pull(address, wanted, request.pages)
         except Exception as error:  # a transfer is only an optimisation
+            self.failures += 1
             unexpected = not isinstance(error, TransferError)
             message = "the pull from %s failed, so the tokens are computed here: %s"
             log.warning(message, address, error, exc_info=unexpected)

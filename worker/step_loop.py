@@ -69,6 +69,10 @@ class StepLoop:
         self.scheduler.pool.unpin(pages)
         self._changed.set()
 
+    def wake(self) -> None:
+        """Plan again, because time has changed what a policy would answer."""
+        self._changed.set()
+
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         thread = ThreadPoolExecutor(1, thread_name_prefix="step")

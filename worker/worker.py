@@ -65,6 +65,7 @@ class Worker:
             waiting=len(scheduler.waiting),
             tokens_computed=scheduler.tokens_computed,
             tokens_pulled=self.puller.tokens_pulled,
+            pulls_failed=self.puller.failures,
             preemptions=scheduler.preemptions,
             prefix_caching=self.engine.settings.enable_prefix_caching,
             load=self._load(),

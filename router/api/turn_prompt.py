@@ -38,7 +38,11 @@ async def turn_prompt(
         param=param,
     )
     start = pb.Start(
-        prompt=turn.tokens, sampling=sampling, choices=choices, cache_salt=body.cache_salt
+        prompt=turn.tokens,
+        sampling=sampling,
+        choices=choices,
+        cache_salt=body.cache_salt,
+        flexible=max_tokens is None,
     )
     if needs_grammar(rules):
         if not model.end_tokens:

@@ -103,3 +103,7 @@ def test_a_fault_after_a_good_ending_still_fails(tail, cause):
     reply.feed(event(delta("stop", content="a")) + tail, 1.0)
     reply.close(1.0)
     assert reply.error == cause
+
+
+def test_a_reply_in_one_chunk_has_no_time_per_token():
+    assert read((1, delta("stop", content="a b c")), (1, usage(1, 30))).seconds_per_token is None

@@ -66,6 +66,7 @@ def test_a_bad_file_is_explained(config, text, message):
 
 def test_a_bad_value_names_its_flag(config):
     assert "routing" in parse(config("routing: sideways"))
+    assert "--tpot-weight" in parse("--tpot-weight=nan")
 
 
 def test_settings_survive_the_trip_to_a_child():

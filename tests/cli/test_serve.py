@@ -127,12 +127,26 @@ def test_a_wrong_model_name(tmp_path):
     assert "has no config.json" in the_one_line("serve", tmp_path, "--port", 0)
 
 
+def test_ctrl_c_does_not_wait_for_the_hub(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+        }
+        with serve("org/slow", env=env) as server, silent.accept()[0]:
+            server.process.send_signal(signal.SIGINT)
+            assert (server.process.wait(60), server.log) == (-signal.SIGINT, "")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--kv-tokens", 10**12], "not enough memory"),
         (["--max-model-len", 10**6], "exceeds the model's 16384"),
         (["--max-model-len", 100, "--kv-tokens", 64], "exceeds --kv-tokens 64"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--pin", "always"], "--pin takes learned, off or a number"),
         (["--chat-template", "/no/such/file"], "cannot read the chat template"),
     ],
 )

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.engines import random_tokens
-from tests.support.servers import wait_until
+from tests.support.servers import Process, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -127,12 +127,26 @@ def test_a_prefill_worker_may_freeze_die_and_restart(pools, worker, router, expe
         assert route_of(40) == "remote"
         os.kill(first.process.pid, signal.SIGSTOP)
         assert route_of(41) == "local"
+        assert api.total("pulls_failed") == 1
         first.process.kill()
         first.process.wait()
         assert route_of(42) == "local"
         with worker("prefill", port=port):
             seeds = iter(range(43, 10**4))
             wait_until(lambda: route_of(next(seeds)) == "remote", "the restarted worker")
+
+
+def test_a_router_that_is_stopped_tells_its_clients(pools, tiny_model):
+    with Process("router", tiny_model, "--port=0", f"--decode-at={pools[1][0].address}") as process:
+        api = process.api()
+        wait_until(lambda: api.call("/ready")[0] == 200, "the worker")
+        options = {"max_tokens": 16000, "stream": True, "extra_body": {"ignore_eos": True}}
+        stream = api.client.completions.create(model=api.model, prompt="a", **options)
+        process.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="the router is stopping"):
+            list(stream)
+        process.process.wait(60)
+        assert "Traceback" not in process.log
 
 
 def test_losing_the_decode_worker_is_an_error_and_a_restart_heals_it(worker, router, expected):

@@ -137,9 +137,15 @@ def test_a_full_worker_is_avoided():
 
 
 def test_a_conversation_leaves_its_worker_only_for_a_clear_gain_and_with_its_history():
-    assert route([Worker("p")], [Worker("idle"), holder(streams=2)], 1050) == LOCAL
-    assert route([Worker("p")], [Worker("idle"), holder(streams=60)], 1050) == ("idle", "p", "d")
-    assert route([], [Worker("idle"), holder(streams=60)], 1050) == LOCAL
+    def second_turn(prefill, streams):
+        home = holder()
+        chooser = placer(prefill, [Worker("idle"), home])
+        place(chooser, TOKENS[:1000]).finish(TOKENS[:1000], TOKENS[1000:1025])
+        home.busy(streams=streams, stream_context=500 * streams)
+        return place(chooser, TOKENS[:1050]).summary
+
+    assert second_turn([Worker("p")], streams=2) == second_turn([], streams=60) == LOCAL
+    assert second_turn([Worker("p")], streams=60) == ("idle", "p", "d")
 
 
 def test_a_finished_turn_is_known_to_the_token_before_any_report():
@@ -175,3 +181,43 @@ def test_a_miss_is_explained():
 def test_workers_that_cannot_take_the_prompt_are_passed_over():
     prefill = [Worker("short", max_model_len=50), Worker("other", weights="b"), Worker("p")]
     assert route(prefill, [Worker("small", 100), Worker("d")], 100, later=False) == REMOTE
+
+
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_shared_examples_with_assistant_messages_do_not_pile_onto_one_worker(prefill):
+    chooser = placer([Worker("p")][:prefill], [Worker("d1"), Worker("d2")])
+    prompts = [TOKENS[:64] + random_tokens(30, seed) for seed in range(1, 25)]
+    chosen = [place(chooser, prompt, later=True, release=False).summary[0] for prompt in prompts]
+    assert 8 <= chosen.count("d1") <= 16
+
+
+def test_a_default_max_tokens_shrinks_to_the_chosen_worker():
+    chooser = placer([], [Worker("d1", 1024), Worker("d2", 1040), Worker("cramped", 200)])
+    starts = [
+        pb.Start(
+            prompt=random_tokens(40, seed),
+            sampling=sampling(max_tokens=1000),
+            choices=1,
+            flexible=True,
+        )
+        for seed in range(6)
+    ]
+    chosen = {(chooser.place(s, False).route.decode.address, s.sampling.max_tokens) for s in starts}
+    assert chosen == {("d1", 984), ("d2", 1000)}
+
+
+def test_a_prefill_worker_whose_pull_failed_is_rested_until_it_restarts():
+    prefill = Worker("p")
+    chooser = placer([prefill], [Worker("d")])
+    failed = place(chooser, random_tokens(100, 1), release=False)
+    failed.prompt_computed(pull_failed=True)
+    failed.release()
+    assert "the pull from p failed" in failed.explain(0)
+    assert place(chooser, random_tokens(100, 2)).summary == LOCAL
+    prefill.report.id = "restarted"
+    assert place(chooser, random_tokens(100, 3)).summary == REMOTE
+
+
+def test_an_idle_worker_keeps_a_turn_unless_prefill_is_clearly_faster():
+    assert route([Worker("p", token_seconds=0.85e-3)], [holder()], 3000) == LOCAL
+    assert route([Worker("p", token_seconds=0.3e-3)], [holder()], 3000) == PULLED
