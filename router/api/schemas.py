@@ -1,6 +1,6 @@
 """Request bodies. Unknown fields are ignored, and a null is the same as an absent field."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -91,6 +91,21 @@ class StreamOptions(Body):
 
 
 class SamplingBody(ModelBody):
+    # Other servers and routes act on these, so to ignore them would give a wrong answer.
+    foreign_fields: ClassVar[dict[str, str]] = {
+        "continue_final_message": "continuing the last message",
+        **dict.fromkeys(
+            (
+                "structured_outputs",
+                "guided_json",
+                "guided_regex",
+                "guided_choice",
+                "guided_grammar",
+            ),
+            "this field; ask for a json_schema format",
+        ),
+    }
+
     stream: bool = False
     min_tokens: TokenCount = 0
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -108,6 +123,14 @@ class SamplingBody(ModelBody):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     cache_salt: CacheSalt = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_foreign_fields(cls, data: Any) -> Any:
+        for name, feature in cls.foreign_fields.items():
+            if isinstance(data, dict) and data.get(name):
+                raise unsupported(name, feature)
+        return data
 
     @field_validator("stop", mode="before")
     @classmethod

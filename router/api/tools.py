@@ -76,6 +76,8 @@ def read_format(given: dict[str, Any], param: str, nested: bool) -> Schema | Non
     match given.get("type"):
         case "text" | None if not given.keys() & {"json_schema", "schema"}:
             return None
+        case "json_object" if "schema" in given:  # llama.cpp's form
+            return Schema(parse(JsonSchemaFormat, given, param).value, f"{param}.schema")
         case "json_object":
             return Schema({"type": "object"}, param)
         case "json_schema":

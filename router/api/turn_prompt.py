@@ -9,6 +9,7 @@ from ..chat.turn import Turn
 from ..choice import Choice
 from ..generation import Prompt
 from ..text.detokenizer import Detokenizer
+from ..text.stop_strings import StopStrings
 from .prompts import check_prompt
 from .sampling import read_sampling, stop_strings, token_budget
 from .schemas import SamplingBody, unsupported
@@ -56,7 +57,8 @@ async def turn_prompt(
         Choice(
             index,
             Detokenizer(model.tokenizer, body.skip_special_tokens, never_skip=markers),
-            stop_strings(body),
+            # A stop string inside a call or a schema's JSON would leave it broken.
+            StopStrings(()) if rules.must_call or rules.answer else stop_strings(body),
             body.min_tokens,
             turn.new_parser(rules),
         )

@@ -7,7 +7,7 @@ import orjson
 
 from .conversation import Rules
 from .cursor import Cursor, Reading
-from .formats import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, CallFormat
+from .formats import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, CallFormat, to_json
 from .parts import Arguments, CallStart, Part
 
 # Models mix these up, whichever they were trained on.
@@ -57,6 +57,7 @@ class CallReader:
     def _object(self, marked: bool) -> Reading[bool]:
         cursor, before = self._cursor, self.count
         name, early_arguments = "", None
+        others: dict[str, str] = {}  # keys that no format has
         while isinstance(key := _decode((yield from self._value())), str):
             if not (yield from cursor.take(":")):
                 break
@@ -77,12 +78,14 @@ class CallReader:
                 name = given
                 if name and early_arguments is not None:
                     self._whole_call(name, early_arguments)
+            elif key not in ("name", "type", "id"):
+                others[key] = value
             if not (yield from cursor.take(",")):
                 break
         if not (yield from cursor.take("}")):
             return False
         if name and marked and self.count == before:
-            self._whole_call(name, "{}")
+            self._whole_call(name, _as_arguments(others))
         return self.count > before
 
     def _named(self) -> Reading[bool]:
@@ -132,6 +135,15 @@ class CallReader:
             return None
         pieces: list[str] = []
         return "".join(pieces) if (yield from self._cursor.json_value(pieces.append)) else None
+
+
+def _as_arguments(others: dict[str, str]) -> str:
+    """A model that misnames the arguments' key, or leaves it out, still means them."""
+    match list(others.items()):
+        case [("args" | "input" | "params", value)] if value.startswith("{"):
+            return value
+        case pairs:
+            return "{" + ", ".join(f"{to_json(key)}: {value}" for key, value in pairs) + "}"
 
 
 def _decode(text: str | None) -> object:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 MAX_JSON_DEPTH = 64
@@ -54,6 +55,16 @@ class Conversation:
     template_variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     cache_salt: str = ""
+
+
+def in_call_order(messages: Sequence[Message]) -> list[Message]:
+    """Clients may send results as they finish, but most templates show a result without its id."""
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        calls = ordered[-1].calls if are_results and ordered else ()
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(message.call_id, len(places)))
+    return ordered
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ class _Writer:
             ways = ["announced", *(f"PROSE? {self._marker(marker)}" for marker in own_tokens)]
         else:
             ways = list(map(self._marker, markers))
-        return f"({' | '.join(ways)})" + ("?" if self._format.marker_optional else "")
+        optional = self._format.marker_optional or (self._open_ended and self._format.bare)
+        return f"({' | '.join(ways)})" + ("?" if optional else "")
 
     def _calls(self) -> str:
         format = self._format
@@ -128,13 +129,16 @@ class _Writer:
             # its first character, it answers.
             spelled = [m[0] for m in format.markers if m not in self._dialect.marker_tokens]
             ways += [f"SPACE {_literal(first)} ANY" for first in [*spelled, *format.bare]]
+        elif format.bare and format.listed:
+            # As above: prose that could start like a call would end up as a misspelled one.
+            self._lines.append(f"BARE: SPACE {_literal(format.bare)} ANY")
+            ways.append("BARE")
         elif format.bare:
             names = _one_of([tool.name for tool in self._rules.offered])
-            opening = 'SPACE "[" SPACE "{"' if format.listed else 'SPACE "{"'
             named = f'{_one_of(["name"])} SPACE ":" SPACE {names}'
             typed = f'{_one_of(["type"])} SPACE ":" SPACE {_one_of(["function"])}'
             keys = f"{named} | {typed} | {_one_of(ARGUMENT_KEYS)}"
-            self._lines.append(f"BARE: {opening} SPACE ({keys}) ANY")
+            self._lines.append(f'BARE: SPACE "{{" SPACE ({keys}) ANY')
             ways.append("BARE")
         return " | ".join(ways)
 

@@ -1,13 +1,13 @@
 """One turn of a conversation: its prompt, how its reply is read, and what is remembered of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from ...wire.errors import RequestError
 from ..choice import Choice
 from ..generation import TurnEnd
 from ..model import Model
-from .conversation import Conversation, Rules
+from .conversation import Conversation, Rules, in_call_order
 from .dialect import Dialect
 from .history import Fetch, History, Memory
 from .rendering import Rendering, StoredReply, render
@@ -35,6 +35,7 @@ class Turn:
                 "with --chat-template",
                 param="messages",
             )
+        conversation = replace(conversation, messages=in_call_order(conversation.messages))
         identity = f"{model.config_digest} {dialect.calls.name} {dialect.template.source}"
         history = History(identity, conversation)
         memory = await history.recall(fetch) or Memory(now, {})

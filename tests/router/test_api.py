@@ -266,6 +266,8 @@ CHAT_ERRORS = [
     ({"repetition_penalty": 0}, "repetition_penalty"),
     ({"presence_penalty": 3}, "presence_penalty"),
     ({"n": 0}, "n"),
+    ({"guided_json": {"type": "object"}}, "guided_json"),
+    ({"continue_final_message": True}, "continue_final_message"),
     ({"n": True}, "n"),
     ({"stop": [1]}, "stop[0]"),
     ({"stop_token_ids": [275]}, "stop_token_ids"),
@@ -287,6 +289,12 @@ OTHER_ERRORS = [
     (
         "/v1/completions",
         {"prompt": "a", "response_format": {"type": "json_object"}},
+        "response_format",
+    ),
+    ("/v1/responses", {"input": "a", "max_tokens": 5}, "max_tokens"),
+    (
+        "/v1/responses",
+        {"input": "a", "response_format": {"type": "json_object"}},
         "response_format",
     ),
     ("/tokenize", {}, "prompt"),

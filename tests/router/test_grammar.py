@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.support.chat_models import TEMPLATES, TOOLS, tool, write_text_only
-from tests.support.checkpoints import EOS
+from tests.support.checkpoints import EOS, GRANITE
 from tests.support.turns import LocalChat
 
 ASK = [{"role": "user", "content": "Weather?"}]
@@ -153,3 +153,22 @@ def test_a_model_may_think_before_it_is_held_to_a_schema(tmp_path, added, cue, e
 def test_plain_auto_has_no_grammar_whatever_the_schemas(chat):
     tools = [tool("weather", parameters={"type": "object", "not": {"required": ["a"]}})]
     assert not chat.job(ASK, tools=tools).prompts[0].start.HasField("grammar")
+
+
+def test_granite_may_leave_out_its_marker_under_a_grammar_but_not_misspell_the_call():
+    call = '[{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    replies = [call, f"<tool_call>{call}", call.replace("weather", "weather_"), "See [1]."]
+    verdicts = admitted(LocalChat(GRANITE), replies, parallel_tool_calls=False)
+    assert verdicts == [True, True, False, True]
+
+
+def test_json_object_with_a_schema_is_held_to_it(chat):
+    given = {"type": "json_object", "schema": ANSWER["json_schema"]["schema"]}
+    replies = ['{"warm": true}', '{"cold": true}']
+    assert admitted(chat, replies, response_format=given, tools=[]) == [True, False]
+
+
+def test_a_stop_string_does_not_cut_a_forced_call(chat):
+    tokens = [*chat.encode(chat.model.dialect.calls.write([OSLO])), EOS]
+    _, message = chat.reply(ASK, tokens, tools=TOOLS, tool_choice=NAMED, stop="slo")
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == OSLO[1]

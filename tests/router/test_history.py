@@ -233,3 +233,10 @@ def test_a_running_conversation_keeps_its_date_across_midnight(monkeypatch):
     messages[-2] = {"role": "assistant", "content": "An edit"}
     assert "March 01, 2031" in chat.prompt_text(messages)
     assert "March 03, 2031" in chat.prompt_text(ASK)
+
+
+def test_results_sent_out_of_order_are_shown_in_the_order_of_their_calls(any_chat):
+    calls = [{"id": id_, "function": {"name": "weather", "arguments": "{}"}} for id_ in "ab"]
+    reply = {"role": "assistant", "tool_calls": calls}
+    in_order = any_chat.prompt([*ASK, reply, *results(reply)], tools=TOOLS)
+    assert any_chat.prompt([*ASK, reply, *reversed(results(reply))], tools=TOOLS) == in_order

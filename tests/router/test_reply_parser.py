@@ -52,6 +52,8 @@ def read(format, pieces, cut=False, **options):
             "",
             [("f", r'{"a": "\"}</tool_call>\\"}')],
         ),
+        (HERMES, '<tool_call>{"name": "f", "args": {"a": 1}}', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"a": 1, "name": "f", "b": "x"}', "", [("f", '{"a": 1, "b": "x"}')]),
         (LLAMA, '{"name": "f", "parameters": {"a": [{}]}}', "", [("f", '{"a": [{}]}')]),
         (LLAMA, '<|python_tag|>{"type": "function", "name": "f"}', "", [("f", "{}")]),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "x"}]', "", [("f", "{}")]),

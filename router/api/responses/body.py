@@ -1,6 +1,6 @@
 """The request body of /v1/responses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,11 @@ class TextOptions(Body):
 
 
 class ResponsesBody(SamplingBody, ToolFields, TemplateFields):
+    foreign_fields: ClassVar[dict[str, str]] = SamplingBody.foreign_fields | {
+        "response_format": "this field on this route; use 'text.format'",
+        "max_tokens": "this field on this route; use 'max_output_tokens'",
+    }
+
     input: Any = None
     instructions: str | None = None
     previous_response_id: Annotated[str, Field(max_length=256)] | None = None
