@@ -38,10 +38,13 @@ SHAPES = {"ppd-128-16": 2, "ppd-128-1024": 1, "ppd-1024-16": 1, "ppd-1024-1024":
 POOL = 24000
 AGENTS = (
     "--workload=agent --max-concurrency=6 --conversations=30 --turns=11 --prefix-len=0 "
-    "--input-len=2400 --later-input-len=16 --later-output-len=48 "
-    "--tool=fast=0.05:0.2 --tool=slow=2:4 "
-    "--background-rate=2.5 --background-input-len=1000 --background-output-len=4"
+    "--input-len=2400 --later-input-len=16 --later-output-len=48 --tool=fast=0.05:0.2 "
+    "--background-input-len=1000 --background-output-len=4"
 )
+AGENT_LOADS = {
+    "heavy": "--tool=slow=0.8:2.5 --background-rate=7",
+    "light": "--tool=slow=2:4 --background-rate=2.5",
+}
 
 
 def bench(server: Server, flags: str) -> Result:
@@ -153,7 +156,7 @@ def pins(options: argparse.Namespace) -> None:
     row("--pin", "Job, s", "Calls", "Later turns cached", "Background mean/p99, ms", "Pins")
     for pin in options.pin or ("2", "learned", "30", "off"):
         with serve(options.model, "--threads=1", f"--kv-tokens={POOL}", f"--pin={pin}") as server:
-            result = bench(server, AGENTS)
+            result = bench(server, f"{AGENTS} {AGENT_LOADS[options.load]}")
             status = json.load(urllib.request.urlopen(f"{server.url}/status"))
         background = result["background"]["e2el_ms"]
         row(
@@ -173,6 +176,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shape", action="append", choices=SHAPES)
     parser.add_argument("--pin", action="append")
+    parser.add_argument("--load", choices=AGENT_LOADS, default="heavy")
     parser.add_argument("--small", action="store_true", help="a 19M model in place of SmolLM2")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
