@@ -11,6 +11,7 @@ from ..wire.pages import format_difference
 from ..wire.settings import PoolAddresses
 from .link import Link
 
+_STARTUP_SECONDS = 5.0
 _STATUS_SECONDS = 1.0
 _COUNTERS = (
     "running",
@@ -50,7 +51,7 @@ class Cluster:
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         """Keep the links up to date. Workers that are already up are known on entry."""
-        await self._refresh(self.links)
+        await self._refresh(self.links, _STARTUP_SECONDS)
         watchers = [asyncio.create_task(link.watch()) for link in self.links]
         try:
             yield
@@ -64,13 +65,13 @@ class Cluster:
             link.fail_requests(problem)
 
     async def status(self) -> list[dict[str, Any]]:
-        await self._refresh([link for link in self.links if link.ready])
+        await self._refresh([link for link in self.links if link.ready], _STATUS_SECONDS)
         return [self._status_of(link) for link in self.links]
 
     @staticmethod
-    async def _refresh(links: list[Link]) -> None:
+    async def _refresh(links: list[Link], seconds: float) -> None:
         """A slow worker keeps its last report; `watch` decides when it is lost."""
-        refreshes = (link.refresh(_STATUS_SECONDS) for link in links)
+        refreshes = (link.refresh(seconds) for link in links)
         await asyncio.gather(*refreshes, return_exceptions=True)
 
     def _status_of(self, link: Link) -> dict[str, Any]:

@@ -58,6 +58,10 @@ def score(local: Forecast, remote: Forecast, ttft_weight: float, tpot_weight: fl
     return ttft_weight * gain - tpot_weight * loss
 
 
+def lone_step(decode: Link, length: int) -> float:
+    return max(costs.stream_seconds(decode.report.costs, 1, length), 1e-6)
+
+
 def _joined_step(decode: Link, length: int) -> float:
     load = decode.load
     return max(

@@ -76,8 +76,9 @@ class Placer:
             return True
         weights = (self._settings.ttft_weight, self._settings.tpot_weight)
         if not there.decode.load.streams:
-            # Two fits of equal hardware differ by this much, and here an append slows nobody.
-            local = replace(local, ttft=local.ttft / _FIT_NOISE)
+            # Here an append slows nobody, so it leaves only for a gain that cannot be fit noise.
+            margin = max(local.ttft * (1 - 1 / _FIT_NOISE), there.decode.report.costs.step_budget)
+            local = replace(local, ttft=max(local.ttft - margin, 0))
         favours_local = forecast.score(local, remote, *weights) > 0
         # A template's opening, which every prompt shares, is not a first turn's history.
         has_history = held > 0 if turn.is_later else 2 * held >= len(turn.prompt)
@@ -88,7 +89,12 @@ class Placer:
         """The predicted time to the end of a typical reply. Ties go to the longest unused."""
         decode, held = route.decode, turn.held(route.decode)
         kv, needed = decode.report.kv, len(turn.prompt) - held
-        reply = route.forecast.tpot * self._turns.reply_tokens
+        # Only the slowdown is compared: over a whole reply, the noise between two workers' fits
+        # would outweigh their caches.
+        pace = forecast.lone_step(holder, len(turn.prompt)) / forecast.lone_step(
+            decode, len(turn.prompt)
+        )
+        reply = route.forecast.tpot * pace * self._turns.reply_tokens
         # Without room it waits for a reply to end, or breaks a pin.
         seconds = route.forecast.ttft + reply * (2 if needed > kv.free + kv.cached else 1)
         if _moves(turn, decode, holder):

@@ -2,13 +2,25 @@
 
 import contextlib
 import random
+from dataclasses import replace
+from functools import partial
+from statistics import mean
 
 import pytest
 import torch
 
 from tests.support.checkpoints import GRANITE, SMOL, oracle, oracle_logprobs
+from tests.support.engines import LocalEngine
 from tests.support.servers import Process, serve
+from warmturn.engine.models.layers import Experts
 
+# Granite's own opening, with the date fixed so that the test is the same every day.
+SYSTEM = (
+    "Knowledge Cutoff Date: April 2024.\nToday's Date: December 25, 2026.\n"
+    "You are Granite, developed by IBM. You are a helpful AI assistant."
+)
+# Router logits this close can swap when KV is rounded to 16 bits.
+NEAR_TIE = 0.02
 QUESTIONS = [
     "What is the capital of France?",
     "Write a Python function that merges two sorted lists, and explain it.",
@@ -17,16 +29,54 @@ QUESTIONS = [
 ]
 
 
+def our_expert_choices(model, sequences, monkeypatch):
+    """Each sequence's [token, top_k] for each layer. The cpu backend repeats itself exactly."""
+    layers = []
+
+    def call(experts, x):
+        layers.append(torch.empty_like(x.chosen))
+        experts.gate(own := replace(x, chosen=layers[-1]))
+        experts.apply(own)
+
+    monkeypatch.setattr(Experts, "__call__", call)
+    engine, choices = LocalEngine(model, max_num_batched_tokens=2048), []
+    for tokens in sequences:
+        engine.run([tokens], max_tokens=1, prompt_logprobs=True)  # in one step, with no cache
+        choices.append([chosen.long() for chosen in layers])
+        layers.clear()
+    return choices
+
+
+@contextlib.contextmanager
+def near_ties_settled(reference, choices):
+    """The oracle takes our experts, but only where its own choice was a near-tie."""
+
+    def settle(chosen, router, inputs, output):
+        logits = output[0]
+        ours = logits.gather(1, chosen)
+        assert (logits.topk(router.top_k).values[:, -1] - ours.amin(1)).max() < NEAR_TIE
+        return logits, ours.softmax(-1), chosen
+
+    routers = [module for name, module in reference.named_modules() if name.endswith(".router")]
+    with contextlib.ExitStack() as hooks:
+        for router, chosen in zip(routers, choices, strict=True):
+            hooks.enter_context(router.register_forward_hook(partial(settle, chosen)))
+        yield
+
+
 @pytest.mark.timeout(900)  # the first run downloads the model
 @pytest.mark.parametrize("model", [SMOL, GRANITE])
-def test_logprobs_after_a_remote_prefill(model):
+def test_logprobs_after_a_remote_prefill(model, monkeypatch):
     named = [] if model == GRANITE else [model]  # Granite is the default
     replies = []
     with Process("serve", *named, "--port", 0) as server:
         api = server.api()
         assert api.model == model
         for number, question in enumerate(QUESTIONS):
-            messages = [{"role": "user", "content": question}]
+            messages = [
+                {"role": "system", "content": SYSTEM},
+                {"role": "user", "content": question},
+            ]
             response = api.client.chat.completions.with_raw_response.create(
                 model=model,
                 messages=messages,
@@ -46,17 +96,27 @@ def test_logprobs_after_a_remote_prefill(model):
         api.wait_idle()
     assert "Paris" in "".join(chunk.delta.content for chunk in replies[0][1])
 
-    reference, errors = oracle(model), []
-    for prompt, chunks in replies:
-        tokens = [token for chunk in chunks for token in chunk.token_ids]
+    sampled = [[token for chunk in chunks for token in chunk.token_ids] for _, chunks in replies]
+    sequences = [prompt + tokens[:-1] for (prompt, _), tokens in zip(replies, sampled, strict=True)]
+    choices = our_expert_choices(model, sequences, monkeypatch)
+    reference, errors = oracle(model), {"plain": [], "settled": []}
+    for (_, chunks), tokens, sequence, chosen in zip(
+        replies, sampled, sequences, choices, strict=True
+    ):
         ours = torch.tensor([entry.logprob for chunk in chunks for entry in chunk.logprobs.content])
-        rows = oracle_logprobs(reference, prompt + tokens[:-1])[len(prompt) - 1 :]
-        errors += (rows[range(len(tokens)), tokens] - ours).abs().tolist()
-    worst, mean = max(errors), sum(errors) / len(errors)
-    print(f"{model}: over {len(errors)} tokens the error is at most {worst:.4f}, mean {mean:.5f}")
-    assert len(errors) > 40
-    assert worst < 0.05
-    assert mean < 0.01
+        for name, found in errors.items():
+            with (
+                near_ties_settled(reference, chosen)
+                if name == "settled"
+                else contextlib.nullcontext()
+            ):
+                rows = oracle_logprobs(reference, sequence)[-len(tokens) :]
+            found += (rows[range(len(tokens)), tokens] - ours).abs().tolist()
+    for name, found in errors.items():
+        print(f"{model}, {name}: {len(found)} tokens, max {max(found):.4f}, mean {mean(found):.5f}")
+    assert len(errors["plain"]) > 40
+    assert mean(errors["plain"]) < 0.01
+    assert max(errors["settled"]) < 0.05
 
 
 def test_default_routing_keeps_a_follow_up_and_sends_a_long_result_away_from_streams():

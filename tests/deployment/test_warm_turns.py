@@ -17,7 +17,9 @@ def test_sixteen_conversations_stay_warm_over_two_pools(pools, router, routing):
         chance, prompt, warm, workers = random.Random(seed), system, 0, set()
         for turn in range(4):
             prompt = prompt + random_tokens(chance.choice([3, 20, 300]), seed * 10 + turn)
-            fields = {"temperature": 1, "max_tokens": chance.randint(1, 40), "cache_salt": routing}
+            # Long first replies overlap, so that both decode workers get conversations.
+            length = chance.randint(1, 40) if turn else 300
+            fields = {"temperature": 1, "max_tokens": length, "cache_salt": routing}
             answer = api.complete(prompt, **fields)
             assert answer["cached"] >= warm
             assert not turn or routing != "local" or answer["route"] == "local"
@@ -60,13 +62,13 @@ def test_a_system_prompt_that_eight_send_at_once_is_computed_once(
 
 
 def test_a_new_router_learns_the_caches_from_the_workers(pools, router):
-    prompts = [random_tokens(200, seed) for seed in range(70, 74)]
+    prompts = [random_tokens(3000, seed) for seed in range(70, 74)]
     with router(*pools) as api:
         homes = [api.complete(prompt)["decode"] for prompt in prompts]
-    with router(*pools) as api:
+    with router([], pools[1]) as api:
         for prompt, home in reversed(list(zip(prompts, homes, strict=True))):
             answer = api.complete([*prompt, 3, 3])
-            assert (answer["decode"], answer["cached"] >= 192) == (home, True)
+            assert (answer["decode"], answer["cached"] >= 2992) == (home, True)
 
 
 def test_the_log_gives_the_route_the_forecasts_and_the_cause_of_a_miss(worker, router):

@@ -130,6 +130,12 @@ def test_first_turns_spread_over_both_pools():
     assert sorted(prefill for _, prefill, _ in placed) == ["p1", "p1", "p2", "p2"]
 
 
+def test_noise_between_two_fits_does_not_outweigh_a_cache():
+    warm = Worker("d").reports("added", TOKENS[:128])
+    warm.report.costs.step[0] *= 1.5
+    assert route([], [Worker("cold"), warm], 140, later=False) == LOCAL
+
+
 def test_a_full_worker_is_avoided():
     full = Worker("full")
     full.report.kv.free = 0
@@ -221,3 +227,4 @@ def test_a_prefill_worker_whose_pull_failed_is_rested_until_it_restarts():
 def test_an_idle_worker_keeps_a_turn_unless_prefill_is_clearly_faster():
     assert route([Worker("p", token_seconds=0.85e-3)], [holder()], 3000) == LOCAL
     assert route([Worker("p", token_seconds=0.3e-3)], [holder()], 3000) == PULLED
+    assert route([Worker("p", token_seconds=0.1e-3)], [holder()], 1100) == LOCAL
