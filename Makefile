@@ -42,7 +42,7 @@ kernels: install
 	$(BIN)/python setup.py build_ext --inplace --force
 
 proto: install-dev
-	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src warmturn/wire/worker.proto
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/warmturn/wire/*.proto
 
 # Pins what .venv holds now. The +cpu suffix is dropped so that any build of that torch will do.
 pins:

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import grpc
+from google.protobuf.message import Message
 
 from . import worker_pb2 as pb
 
@@ -20,6 +21,9 @@ else:
 
 # A call fails with one of these when the other end is gone.
 CALL_ERRORS = (grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError, TimeoutError)
+
+_Request = TypeVar("_Request", bound=Message)
+_Reply = TypeVar("_Reply", bound=Message)
 
 _SERVICE = "warmturn.Worker"
 _MESSAGE_LIMIT = [("grpc.max_receive_message_length", 256 << 20)]
@@ -40,10 +44,7 @@ class WorkerClient:
         self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
 
     async def describe(self, seconds: float) -> pb.Report:
-        method = self._channel.unary_unary(
-            f"/{_SERVICE}/Describe", pb.Empty.SerializeToString, pb.Report.FromString
-        )
-        return await method(pb.Empty(), timeout=seconds)
+        return await self.call("Describe", pb.Empty(), pb.Report, seconds)
 
     def watch(self) -> WatchCall:
         method = self._channel.unary_stream(
@@ -53,10 +54,16 @@ class WorkerClient:
         return cast(WatchCall, call)
 
     async def recall(self, keys: pb.RecordKeys, seconds: float) -> pb.Records:
+        return await self.call("Recall", keys, pb.Records, seconds)
+
+    async def call(
+        self, name: str, request: Message, reply: type[_Reply], seconds: float
+    ) -> _Reply:
+        """The other end is a `unary_handler`."""
         method = self._channel.unary_unary(
-            f"/{_SERVICE}/Recall", pb.RecordKeys.SerializeToString, pb.Records.FromString
+            f"/{_SERVICE}/{name}", type(request).SerializeToString, reply.FromString
         )
-        return await method(keys, timeout=seconds)
+        return await method(request, timeout=seconds)
 
     def generate(self) -> GenerateCall:
         call: GenerateCall = self._stream("Generate", pb.Commands, pb.Outputs)
@@ -75,6 +82,19 @@ class WorkerClient:
 
 
 Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
+
+
+def unary_handler(
+    name: str, request: type[_Request], answer: Callable[[_Request], Awaitable[Message]]
+) -> Handlers:
+    async def handle(message: _Request, context: object) -> Message:
+        return await answer(message)
+
+    return {
+        name: grpc.unary_unary_rpc_method_handler(
+            handle, request.FromString, lambda reply: reply.SerializeToString()
+        )
+    }
 
 
 def describe_handler(describe: Callable[[], pb.Report]) -> Handlers:

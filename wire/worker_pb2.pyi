@@ -1,10 +1,23 @@
+from warmturn.wire import group_pb2 as _group_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    READY: _ClassVar[Phase]
+    STARTING: _ClassVar[Phase]
+    DRAINING: _ClassVar[Phase]
+    STALLED: _ClassVar[Phase]
+READY: Phase
+STARTING: Phase
+DRAINING: Phase
+STALLED: Phase
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -43,7 +56,7 @@ class KvUsage(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed")
+    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +76,9 @@ class Report(_message.Message):
     COSTS_FIELD_NUMBER: _ClassVar[int]
     PINS_FIELD_NUMBER: _ClassVar[int]
     PULLS_FAILED_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -82,7 +98,10 @@ class Report(_message.Message):
     costs: Costs
     pins: Pins
     pulls_failed: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ...) -> None: ...
+    phase: Phase
+    roster: _group_pb2.Roster
+    weight_bytes: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("streams", "stream_context", "prompts", "prompt_seconds")

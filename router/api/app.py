@@ -1,14 +1,10 @@
 """The routes."""
 
-import codecs
-import secrets
 import time
 from datetime import datetime
 from typing import Any, TypeVar
 
-import orjson
 from fastapi import FastAPI, Request, Response
-from starlette.requests import ClientDisconnect
 
 from ...wire.errors import RequestError
 from ..chat.turn import Turn
@@ -21,14 +17,13 @@ from . import schemas
 from .chat import ChatJob
 from .completions import CompletionJob
 from .errors import install_error_handlers, json_response
+from .intake import Intake
 from .job import Job, Json
 from .messages import read_conversation
 from .prompts import check_ids, completion_tokens
 from .reply import Reply
 from .responses.body import ResponsesBody
 from .responses.job import ResponseJob
-
-MAX_BODY_BYTES = 32 << 20
 
 _Body = TypeVar("_Body", bound=schemas.ModelBody)
 
@@ -44,26 +39,26 @@ class _Api:
     ) -> None:
         self._model, self._cluster, self._placer = model, cluster, placer
         self._records = Records(cluster)
-        self._api_key, self._max_model_len = api_key, max_model_len
+        self._intake, self._max_model_len = Intake(api_key), max_model_len
         self._created = int(time.time())
 
     async def chat(self, request: Request) -> Response:
-        body = self._parse(schemas.ChatBody, await self._read(request))
+        body = self._parse(schemas.ChatBody, await self._intake.read(request))
         job = await ChatJob.create(self._model, body, self._records.fetch, self._limit())
         return self._reply(job)
 
     async def responses(self, request: Request) -> Response:
-        body = self._parse(ResponsesBody, await self._read(request))
+        body = self._parse(ResponsesBody, await self._intake.read(request))
         job = await ResponseJob.create(self._model, body, self._records.fetch, self._limit())
         return self._reply(job)
 
     async def completions(self, request: Request) -> Response:
-        body = self._parse(schemas.CompletionBody, await self._read(request))
+        body = self._parse(schemas.CompletionBody, await self._intake.read(request))
         prompts = await completion_tokens(self._model, body)
         return self._reply(CompletionJob(self._model, body, prompts, self._limit()))
 
     async def tokenize(self, request: Request) -> Response:
-        data = await self._read(request)
+        data = await self._intake.read(request)
         body, tokenizer = self._parse(schemas.TokenizeBody, data), self._model.tokenizer
         if body.prompt is not None:
             tokens = await tokenizer.encode(body.prompt, body.add_special_tokens)
@@ -87,16 +82,16 @@ class _Api:
         )
 
     async def detokenize(self, request: Request) -> Response:
-        body = self._parse(schemas.DetokenizeBody, await self._read(request))
+        body = self._parse(schemas.DetokenizeBody, await self._intake.read(request))
         check_ids(self._model, body.tokens, "tokens")
         return json_response({"prompt": self._model.tokenizer.decode(body.tokens, False)})
 
     async def models(self, request: Request) -> Response:
-        self._authorize(request)
+        self._intake.authorize(request)
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
-        self._authorize(request)
+        self._intake.authorize(request)
         self._check_model(request.path_params["name"])
         return json_response(self._model_card())
 
@@ -109,7 +104,7 @@ class _Api:
         return json_response({"status": "ready"})
 
     async def status(self, request: Request) -> Response:
-        self._authorize(request)
+        self._intake.authorize(request)
         return json_response({"model": self._model.name, "workers": await self._cluster.status()})
 
     def _reply(self, job: Job) -> Response:
@@ -130,35 +125,6 @@ class _Api:
             "owned_by": "warmturn",
             "max_model_len": self._limit_if_known(),
         }
-
-    def _authorize(self, request: Request) -> None:
-        if not self._api_key:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise RequestError(message, status=401, code="invalid_api_key")
-
-    async def _read(self, request: Request) -> dict[str, Any]:
-        self._authorize(request)
-        body = bytearray()
-        try:
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    message = f"the body exceeds {MAX_BODY_BYTES >> 20} MiB"
-                    raise RequestError(message, status=413, code="body_too_large")
-            data = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
-        except ClientDisconnect as error:
-            raise RequestError("the body was cut off") from error
-        except orjson.JSONDecodeError as error:
-            raise RequestError(
-                f"the body is not valid JSON: {error}", code="invalid_json"
-            ) from error
-        if not isinstance(data, dict):
-            raise RequestError("the body must be a JSON object", code="invalid_json")
-        return data
 
     def _parse(self, kind: type[_Body], data: dict[str, Any]) -> _Body:
         body = schemas.parse(kind, data)

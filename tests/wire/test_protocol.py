@@ -11,8 +11,11 @@ SOURCE = Path(__file__).parents[2] / "src"
 def test_the_generated_code_is_current(tmp_path):
     outputs = [f"--python_out={tmp_path}", f"--pyi_out={tmp_path}"]
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{SOURCE}", *outputs]
-    subprocess.run([*protoc, "warmturn/wire/worker.proto"], check=True)
-    for name in ("warmturn/wire/worker_pb2.py", "warmturn/wire/worker_pb2.pyi"):
+    protos = list(SOURCE.glob("warmturn/wire/*.proto"))
+    subprocess.run([*protoc, *protos], check=True)
+    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*_pb2.py*")]
+    assert len(written) == 2 * len(protos) > 0
+    for name in written:
         assert (tmp_path / name).read_text() == (SOURCE / name).read_text(), "run `make proto`"
 
 

@@ -1,0 +1,86 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Member(_message.Message):
+    __slots__ = ("rank", "id", "address")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    id: str
+    address: str
+    def __init__(self, rank: _Optional[int] = ..., id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Roster(_message.Message):
+    __slots__ = ("group", "epoch", "members", "store_port")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    group: str
+    epoch: int
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    store_port: int
+    def __init__(self, group: _Optional[str] = ..., epoch: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
+
+class Presence(_message.Message):
+    __slots__ = ("member", "terms", "roster", "broken", "wanted_step", "leaving", "draining", "known")
+    class TermsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_FIELD_NUMBER: _ClassVar[int]
+    WANTED_STEP_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    member: Member
+    terms: _containers.ScalarMap[str, str]
+    roster: Roster
+    broken: bool
+    wanted_step: int
+    leaving: bool
+    draining: bool
+    known: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., terms: _Optional[_Mapping[str, str]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., broken: _Optional[bool] = ..., wanted_step: _Optional[int] = ..., leaving: _Optional[bool] = ..., draining: _Optional[bool] = ..., known: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TraceRequest(_message.Message):
+    __slots__ = ("steps", "seconds")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    seconds: float
+    def __init__(self, steps: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("lane", "name", "start", "seconds", "layer", "half")
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    HALF_FIELD_NUMBER: _ClassVar[int]
+    lane: str
+    name: str
+    start: float
+    seconds: float
+    layer: int
+    half: str
+    def __init__(self, lane: _Optional[str] = ..., name: _Optional[str] = ..., start: _Optional[float] = ..., seconds: _Optional[float] = ..., layer: _Optional[int] = ..., half: _Optional[str] = ...) -> None: ...
+
+class Spans(_message.Message):
+    __slots__ = ("spans",)
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
