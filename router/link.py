@@ -29,6 +29,8 @@ class Link:
         self._config_digest = config_digest
         self.client = rpc.WorkerClient(address)
         self._session: Session | None = None
+        # The ready ranks of its expert-parallel worker, itself included. The cluster keeps it.
+        self.group: list[Link] = [self]
 
     @property
     def ready(self) -> bool:

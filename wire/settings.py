@@ -24,6 +24,9 @@ class CommonSettings:
     max_model_len: int | None = _flag(
         None, "The longest sequence. Default: the model's, or what the KV pool holds.", min=2
     )
+    drain_seconds: float = _flag(
+        30.0, "After SIGTERM, how long running requests get to finish.", min=0, max=1e6
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "What to log.")
 
 
