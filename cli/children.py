@@ -1,113 +1,121 @@
-"""Child processes that cannot outlive their supervisor."""
+"""One run of a `warmturn` subcommand, in a process that cannot outlive its supervisor."""
 
+import asyncio
+import contextlib
 import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from select import select
-from typing import NoReturn
+from typing import Any
 
 from ..wire.errors import StartupError
-from .flags import ENV_PREFIX
-from .process import LISTENER_FD, REPORT_FD
+from .flags import ENV_PREFIX, to_arguments, to_environment
+from .process import HEARTBEAT_SECONDS, LISTENER_FD, REPORT_FD
 
 _PR_SET_PDEATHSIG = 1
-_STOP_SECONDS = 5.0
+_EXIT_POLL_SECONDS = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class ChildSpec:
+    role: str  # the subcommand
+    settings: Sequence[Any]  # its settings dataclasses
+    listener: socket.socket | None = None  # a listening socket for it to inherit
+
+
 class Child:
-    role: str
-    process: subprocess.Popen[bytes]
-    reports: int
+    def __init__(self, spec: ChildSpec) -> None:
+        self._reports, child_end = socket.socketpair()
+        self._reports.setblocking(False)
+        self._unread = b""
+        self._listening = False
+        with child_end:
+            inherited = {REPORT_FD: child_end.fileno()}
+            inherited |= {LISTENER_FD: spec.listener.fileno()} if spec.listener else {}
+            self.process = _spawn(spec, inherited)
+        self._name = f"the {spec.role} process (pid {self.process.pid})"
 
-    def describe_exit(self) -> str:
-        status = self.process.wait()
-        name = f"the {self.role} process (pid {self.process.pid})"
-        if status == -signal.SIGKILL:
-            return f"{name} was killed, perhaps for lack of memory"
-        if status < 0:
-            return f"{name} ended with {signal.strsignal(-status)}"
-        return f"{name} exited with status {status}"
+    async def listening(self) -> None:
+        """Raises StartupError if it never will be."""
+        kind, _, detail = (await self._next_report()).partition(" ")
+        if kind != "listening":
+            cause = await self._exited()
+            raise StartupError(detail or cause)
+        self._listening = True
 
-
-class Children:
-    """Leaving the `with` block stops them all."""
-
-    def __init__(self) -> None:
-        self._children: list[Child] = []
-
-    def __enter__(self) -> "Children":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
-        deadline = time.monotonic() + _STOP_SECONDS
-        # The router was started last. It goes first, so that it does not report lost workers.
-        for child in reversed(self._children):
-            child.process.terminate()
+    async def ended(self, stall_seconds: float) -> str:
+        """Wait until it exits, killing it if it stalls. Returns what happened."""
+        # Missed heartbeats are counted, not timed: the supervisor may have been frozen too.
+        missed = 0
+        while (missed - 1) * HEARTBEAT_SECONDS < stall_seconds:
             try:
-                child.process.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                child.process.kill()
-                child.process.wait()
+                report = await asyncio.wait_for(self._next_report(), HEARTBEAT_SECONDS)
+            except TimeoutError:
+                missed += 1
+                continue
+            if not report:
+                return await self._exited()
+            if report == "stalled":
+                break
+            missed = 0
+        self.process.kill()
+        await self._exited()
+        return f"{self._name} stalled for {stall_seconds:g} s and was killed"
 
-    def start(
-        self,
-        role: str,
-        arguments: Sequence[str],
-        secrets: dict[str, str] | None = None,
-        listener: socket.socket | None = None,
-    ) -> Child:
-        """`secrets` are settings to keep off the command line, which any user can read."""
-        reports, child_end = os.pipe()
-        inherited = {REPORT_FD: child_end} | ({LISTENER_FD: listener.fileno()} if listener else {})
-        # The arguments already hold what the environment and the config file said.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
-        environment |= {ENV_PREFIX + name.upper(): value for name, value in (secrets or {}).items()}
-        environment |= {name: str(descriptor) for name, descriptor in inherited.items()}
-        process = subprocess.Popen(
+    async def stop(self, number: signal.Signals, seconds: float) -> None:
+        """Send the signal, and kill it if it is still there after `seconds`."""
+        if self._listening:  # otherwise it has nothing to finish
+            self.process.send_signal(number)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._exited(), seconds)
+        self.process.kill()
+        await self._exited()
+
+    async def _next_report(self) -> str:
+        """Empty once it has exited."""
+        while b"\n" not in self._unread:
+            if not (data := await asyncio.get_running_loop().sock_recv(self._reports, 4096)):
+                return ""
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line.decode(errors="replace")
+
+    async def _exited(self) -> str:
+        while (status := self.process.poll()) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_EXIT_POLL_SECONDS)
+        self._reports.close()
+        if status == -signal.SIGKILL:
+            return f"{self._name} was killed, perhaps for lack of memory"
+        if status < 0:
+            return f"{self._name} ended with {signal.strsignal(-status)}"
+        return f"{self._name} exited with status {status}"
+
+
+def _spawn(spec: ChildSpec, inherited: dict[str, int]) -> subprocess.Popen[bytes]:
+    # The settings already hold what the environment and the config file said.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+    environment |= {name: str(descriptor) for name, descriptor in inherited.items()}
+    arguments = []
+    for settings in spec.settings:
+        arguments += to_arguments(settings)
+        environment |= to_environment(settings)
+    try:
+        return subprocess.Popen(
             # -P: a folder named like one of our imports must not be found in the working directory.
-            [sys.executable, "-P", "-m", "warmturn", role, *arguments],
+            [sys.executable, "-P", "-m", "warmturn", spec.role, *arguments],
             stdin=subprocess.DEVNULL,
             env=environment,
             pass_fds=list(inherited.values()),
             start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
             preexec_fn=partial(_die_with, os.getpid(), ctypes.CDLL(None)),
         )
-        os.close(child_end)
-        self._children.append(Child(role, process, reports))
-        return self._children[-1]
-
-    def addresses(self, children: Sequence[Child]) -> list[str]:
-        """Wait until all of these listen. Raises StartupError as soon as one cannot."""
-        pending, found = {child.reports: child for child in children}, {}
-        while pending:
-            for descriptor in select(list(pending), [], [])[0]:
-                child = pending.pop(descriptor)
-                with open(descriptor, encoding="utf-8") as pipe:
-                    kind, _, detail = pipe.read().partition(" ")
-                if kind != "listening":
-                    raise StartupError(detail or child.describe_exit())
-                found[descriptor] = detail
-        return [found[child.reports] for child in children]
-
-    def watch(self) -> NoReturn:
-        """Raises StartupError when any child exits."""
-        while True:
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
-            for child in self._children:
-                if ended and child.process.pid == ended.si_pid:
-                    raise StartupError(child.describe_exit())
-            if ended:  # as process 1 of a container, we inherit orphans
-                os.waitpid(ended.si_pid, 0)
+    except OSError as error:
+        raise StartupError(f"cannot start a {spec.role} process: {error.strerror}") from error
 
 
 def _die_with(parent: int, libc: ctypes.CDLL) -> None:

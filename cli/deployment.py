@@ -2,14 +2,18 @@
 
 import contextlib
 import json
+import secrets
 import shlex
-import signal
 from dataclasses import replace
+from functools import partial
 
 from ..engine.models.families import read_spec
 from ..router.model import Model
-from ..wire.addresses import join_address, listen
+from ..wire.addresses import join_address, listen, reserve_port
 from ..wire.checkpoint import Checkpoint
+from ..wire.credentials import worker_credentials
+from ..wire.liveness import StallSettings
+from ..wire.security import SecuritySettings
 from ..wire.settings import (
     CommonSettings,
     DecodeSettings,
@@ -19,10 +23,11 @@ from ..wire.settings import (
     RouterSettings,
 )
 from ..worker import limits, sizing
-from .children import Children
-from .flags import to_arguments
+from .children import ChildSpec
+from .supervisor import supervise
 
 _ROUTER_BYTES = 250 << 20
+_LOOPBACK = "127.0.0.1"
 
 
 def serve(
@@ -31,10 +36,15 @@ def serve(
     engine: EngineSettings,
     decode: DecodeSettings,
     router: RouterSettings,
+    security: SecuritySettings,
+    stall: StallSettings,
 ) -> None:
-    """Run until SIGINT or SIGTERM, or until a child exits."""
+    """Run until SIGINT or SIGTERM."""
     # All that can be checked cheaply comes before the download and the processes.
     listener = listen(common.host, common.port)
+    if security.cluster_token is None:
+        security = replace(security, cluster_token=secrets.token_urlsafe(32))
+    worker_credentials(security, _LOOPBACK)
     checkpoint = Checkpoint.find(common.model)
     size = sizing.fit(
         checkpoint,
@@ -47,26 +57,30 @@ def serve(
     Model.load(checkpoint, router)
     checkpoint.weight_files()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), Children() as children:
-        # Children get the folder, so that all load one revision and none asks the hub again.
-        local = replace(common, model=str(checkpoint.folder.absolute()))
-        worker = replace(local, host="127.0.0.1", port=0, max_model_len=size.max_model_len)
-        arguments = to_arguments(worker) + to_arguments(replace(engine, kv_tokens=size.kv_tokens))
-        commands = [("prefill", arguments)] * sizes.prefill
-        commands += [("decode", arguments + to_arguments(decode))] * sizes.decode
-        addresses = children.addresses([children.start(*command) for command in commands])
-
-        name = router.served_model_name or common.model
-        pools = PoolAddresses(addresses[: sizes.prefill], addresses[sizes.prefill :])
-        public = replace(router, served_model_name=name, api_key=None)
-        arguments = to_arguments(local) + to_arguments(public) + to_arguments(pools)
-        secrets = {"api_key": router.api_key} if router.api_key else None
-        children.addresses([children.start("router", arguments, secrets, listener)])
-        _announce(common.host, listener.getsockname()[1], name, bool(router.api_key))
-        listener.close()
-        children.watch()
+    # Children get the folder, so that all load one revision and none asks the hub again.
+    local = replace(common, model=str(checkpoint.folder.absolute()))
+    worker = replace(local, host=_LOOPBACK, max_model_len=size.max_model_len)
+    shared = [replace(engine, kv_tokens=size.kv_tokens), security, stall]
+    name = router.served_model_name or common.model
+    with contextlib.ExitStack() as reserved:
+        pools, workers = PoolAddresses(), []
+        for role, count, addresses, own in (
+            ("prefill", sizes.prefill, pools.prefill_at, []),
+            ("decode", sizes.decode, pools.decode_at, [decode]),
+        ):
+            for _ in range(count):
+                port = reserved.enter_context(reserve_port(_LOOPBACK)).getsockname()[1]
+                addresses.append(join_address(_LOOPBACK, port))
+                workers.append(ChildSpec(role, [replace(worker, port=port), *shared, *own]))
+        # The listener stays open here, so connections wait for a router that is restarting.
+        named = replace(router, served_model_name=name)
+        front = ChildSpec("router", [local, pools, named, security], listener)
+        supervise(
+            [workers, [front]],
+            partial(_announce, common.host, listener.getsockname()[1], name, bool(router.api_key)),
+            drain_seconds=common.drain_seconds,
+            stall_seconds=stall.stall_seconds,
+        )
 
 
 def _announce(host: str, port: int, model: str, has_key: bool) -> None:

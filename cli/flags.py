@@ -18,6 +18,8 @@ from ..wire.errors import StartupError
 from .config_file import read_config
 
 ENV_PREFIX = "WARMTURN_"
+# Any user can read a command line, so children get these through their environment.
+_SECRETS = ("api_key", "cluster_token")
 
 # One config file may serve every command, so a key is known if any command has it.
 _known: set[str] = set()
@@ -84,13 +86,13 @@ def flag_name(setting: str) -> str:
 
 
 def to_arguments(settings: Any) -> list[str]:
-    """The command line that gives these settings."""
+    """The command line that gives these settings, but for the secrets."""
     arguments = []
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if field.metadata.get("argument"):
             arguments.append(str(value))
-        elif value is None or value == field.default:
+        elif value is None or value == field.default or field.name in _SECRETS:
             continue
         elif isinstance(value, bool):
             arguments.append(flag_name(field.name if value else f"no_{field.name}"))
@@ -98,6 +100,12 @@ def to_arguments(settings: Any) -> list[str]:
             items = value if isinstance(value, list) else [value]
             arguments += [f"{flag_name(field.name)}={item}" for item in items]
     return arguments
+
+
+def to_environment(settings: Any) -> dict[str, str]:
+    """The secrets among these settings."""
+    values = {name: getattr(settings, name, None) for name in _SECRETS}
+    return {ENV_PREFIX + name.upper(): value for name, value in values.items() if value}
 
 
 def _parameters(group: Any) -> Iterator[inspect.Parameter]:

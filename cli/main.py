@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from ..wire.errors import StartupError
+from ..wire.liveness import LivenessSettings, StallSettings
+from ..wire.security import SecuritySettings
 from ..wire.settings import (
     CommonSettings,
     DecodeSettings,
@@ -52,19 +54,27 @@ def serve(
     engine: EngineSettings,
     decode: DecodeSettings,
     router: RouterSettings,
+    security: SecuritySettings,
+    stall: StallSettings,
 ) -> None:
     """Run a router and its workers on this machine."""
     process.set_up("serve", common.log_level)
     from . import deployment
 
-    deployment.serve(common, sizes, engine, decode, router)
+    deployment.serve(common, sizes, engine, decode, router, security, stall)
 
 
 @app.command(epilog=_EPILOG)
 @with_flags
-def router(common: CommonSettings, addresses: PoolAddresses, settings: RouterSettings) -> None:
+def router(
+    common: CommonSettings,
+    addresses: PoolAddresses,
+    settings: RouterSettings,
+    security: SecuritySettings,
+) -> None:
     """Run the HTTP API in front of workers that run elsewhere."""
     process.set_up("router", common.log_level)
+    process.secure(security)
     from ..router.server import run_router
     from ..wire.addresses import listen
 
@@ -74,25 +84,58 @@ def router(common: CommonSettings, addresses: PoolAddresses, settings: RouterSet
 
 @app.command(epilog=_EPILOG)
 @with_flags
-def prefill(common: CommonSettings, engine: EngineSettings) -> None:
+def prefill(
+    common: CommonSettings,
+    engine: EngineSettings,
+    security: SecuritySettings,
+    liveness: LivenessSettings,
+) -> None:
     """Run one prefill worker."""
     process.set_up("prefill", common.log_level)
+    process.secure(security, common.host)
     from ..prefill.service import handlers
     from ..worker.server import run_worker
 
-    process.run(run_worker("prefill", handlers, common, engine, process.report_listening))
+    process.run(
+        run_worker(
+            "prefill",
+            handlers,
+            common,
+            engine,
+            liveness,
+            process.report_listening,
+            process.report_stalled,
+        )
+    )
 
 
 @app.command(epilog=_EPILOG)
 @with_flags
-def decode(common: CommonSettings, engine: EngineSettings, settings: DecodeSettings) -> None:
+def decode(
+    common: CommonSettings,
+    engine: EngineSettings,
+    settings: DecodeSettings,
+    security: SecuritySettings,
+    liveness: LivenessSettings,
+) -> None:
     """Run one decode worker."""
     process.set_up("decode", common.log_level)
+    process.secure(security, common.host)
     from ..decode.service import handlers
     from ..worker.server import run_worker
 
     service = partial(handlers, settings)
-    process.run(run_worker("decode", service, common, engine, process.report_listening))
+    process.run(
+        run_worker(
+            "decode",
+            service,
+            common,
+            engine,
+            liveness,
+            process.report_listening,
+            process.report_stalled,
+        )
+    )
 
 
 app.add_typer(bench.app, name="bench")

@@ -1,5 +1,7 @@
 """What every server process does at its start and its end, alone or under `serve`."""
 
+import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -9,8 +11,12 @@ from collections.abc import Coroutine
 from typing import Any, NoReturn
 
 from ..wire.errors import StartupError
+from ..wire.security import SecuritySettings
 
-# `serve` gives each child a pipe to report on, and the router its listening socket.
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1.0
+# A supervisor gives each child a socket to report on, and the router its listening socket.
 REPORT_FD = "_WARMTURN_REPORT_FD"
 LISTENER_FD = "_WARMTURN_LISTENER_FD"
 
@@ -18,6 +24,9 @@ LISTENER_FD = "_WARMTURN_LISTENER_FD"
 def set_up(role: str, log_level: str) -> None:
     # Until there is something to stop in order, Ctrl-C must not wait for a download or a load.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.getpid() == 1:  # a container's first process has no default actions
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: os._exit(128 + number))
     pattern = f"%(asctime)s {role} %(levelname)s %(message)s"
     logging.basicConfig(format=pattern, datefmt="%H:%M:%S", level=logging.WARNING)
     logging.getLogger("warmturn").setLevel(log_level.upper())
@@ -29,32 +38,63 @@ def set_up(role: str, log_level: str) -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
+def secure(settings: SecuritySettings, worker_host: str | None = None) -> None:
+    """Set the credentials of all gRPC links: a worker's if it has a host, else a router's."""
+    from ..wire import rpc
+    from ..wire.credentials import caller_credentials, worker_credentials
+
+    if worker_host is None:
+        rpc.use_credentials(caller_credentials(settings))
+    else:
+        rpc.use_credentials(worker_credentials(settings, worker_host))
+
+
 def inherited_listener() -> socket.socket | None:
     descriptor = os.environ.get(LISTENER_FD)
     return socket.socket(fileno=int(descriptor)) if descriptor else None
 
 
 def report_listening(address: str) -> None:
-    _report(f"listening {address}")
+    """Heartbeats follow, for as long as the event loop turns."""
+
+    def beat() -> None:
+        _report("alive")
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, beat)
+
+    if _report(f"listening {address}"):
+        beat()
+
+
+def report_stalled() -> None:
+    _report("stalled")
 
 
 def run(server: Coroutine[Any, Any, None]) -> NoReturn:
     import uvloop
 
-    try:
-        uvloop.run(server)
-    except StartupError as error:
-        if not _report(f"error {error}"):
-            raise
-        os._exit(1)
-    # A normal exit would wait for a step that nobody needs, and for NIXL to hear from dead peers.
-    sys.stderr.flush()
-    os._exit(0)
+    async def serve_and_exit() -> NoReturn:
+        status = 1
+        try:
+            await server
+            status = 0
+        except StartupError as error:
+            if not _report(f"error {error}"):
+                print(f"warmturn: error: {error}", file=sys.stderr)
+        except Exception:
+            log.exception("the server failed")
+        # A normal exit would wait for a useless step, and for NIXL to hear from dead peers.
+        sys.stderr.flush()
+        os._exit(status)
+
+    uvloop.run(serve_and_exit())
 
 
 def _report(message: str) -> bool:
-    """Returns whether `serve` is there to hear it."""
-    if descriptor := os.environ.pop(REPORT_FD, None):
-        with open(int(descriptor), "w", encoding="utf-8") as pipe:
-            pipe.write(message)
+    """Returns whether a supervisor is there to hear it."""
+    if descriptor := os.environ.get(REPORT_FD):
+        os.set_blocking(int(descriptor), False)
+        with contextlib.suppress(OSError):  # a supervisor that is not reading must not hold us up
+            os.write(
+                int(descriptor), " ".join(message.splitlines()).encode(errors="replace") + b"\n"
+            )
     return bool(descriptor)

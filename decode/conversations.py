@@ -31,6 +31,7 @@ class _Turn:
     length: int = 0
     at: float = 0.0  # when it closed; for a turn under way, when it arrived
     pin: Pin | None = None
+    cache_salt: str = ""
 
 
 class Conversations(Retention):
@@ -43,14 +44,14 @@ class Conversations(Retention):
         self._open: WeakKeyDictionary[Request, _Turn] = WeakKeyDictionary()
         self._evicted_wait = 0.0
 
-    def arrive(self, request: Request) -> None:
+    def arrive(self, request: Request, cache_salt: str = "") -> None:
         """Call this before the request is queued."""
         now = time.monotonic()
         found = self._closed.take(request.chain, request.prompt)
         turn = self._open[request] = found[1] if found else _Turn(born=now)
         if turn.tool:
             self._gaps.observe_gap(turn.tool, now - turn.at)
-        turn.at = now
+        turn.at, turn.cache_salt = now, cache_salt
         request.due = max(turn.born, now - _SENIORITY_SECONDS)
         if turn.pin and self._pins.claim(turn.pin):
             request.due -= _PINNED_SECONDS

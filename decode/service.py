@@ -22,8 +22,11 @@ def handlers(settings: DecodeSettings, worker: Worker) -> rpc.Handlers:
     conversations = worker.steps.scheduler.retention = Conversations(worker, settings.pin)
     grammars = Grammars(worker.engine.folder, worker.engine.vocabulary)
     shared = Shared(worker, conversations, grammars, RecordStore())
+    sessions: set[_Session] = set()
+    # A turn is over only at its Close, which brings its records.
+    worker.drain.wait_for("turns", lambda: any(session.busy for session in sessions))
     return (
-        rpc.generate_handler(lambda context: _Session(shared, context).run())
+        rpc.generate_handler(lambda context: _Session(shared, context).run(sessions))
         | rpc.lease_handler(partial(_lend_cached, worker))
         | rpc.recall_handler(partial(_recall, shared.records))
     )
@@ -49,9 +52,14 @@ class _Session:
         self._generations: dict[int, Generation] = {}
         self._outbox: Outbox[pb.Output] = Outbox()
 
-    async def run(self) -> None:
+    @property
+    def busy(self) -> bool:
+        return bool(self._generations)
+
+    async def run(self, sessions: set["_Session"]) -> None:
         """When the router leaves, all that it started stops."""
         writer = asyncio.create_task(self._write())
+        sessions.add(self)
         try:
             while isinstance(commands := await self._context.read(), pb.Commands):
                 for command in commands.commands:
@@ -62,12 +70,16 @@ class _Session:
                     elif generation := self._generations.pop(command.cancel.request, None):
                         generation.cancel()
         finally:
+            sessions.remove(self)
             writer.cancel()
             for generation in self._generations.values():
                 generation.cancel()
 
     def _start(self, start: pb.Start) -> None:
+        worker = self._shared.worker
         try:
+            if worker.drain.begun.is_set():
+                raise RequestError(f"{worker.id} is draining", status=503, code="draining")
             self._generations[start.request] = Generation(self._shared, start, self._send)
         except RequestError as error:
             self._send(failure_output(start.request, error))

@@ -1,8 +1,10 @@
 """Host and port handling."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
+from collections.abc import Iterator
 
 from .errors import StartupError
 
@@ -24,13 +26,31 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def listen(host: str, port: int) -> socket.socket:
+def reserve_port(host: str, port: int = 0) -> socket.socket:
+    """Keeps a port from being given to anyone who asks for a free one, until it is closed.
+
+    It does not listen, so a child that asks for this very port can, as often as it restarts.
+    """
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with _naming_failure(host, port, "--port"):
+        holder.bind((host, port))
+    return holder
+
+
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
+    with _naming_failure(host, port, flag):
         return socket.create_server((host, port), family=family, backlog=4096)
+
+
+@contextlib.contextmanager
+def _naming_failure(host: str, port: int, flag: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         address = join_address(host, port)
         if error.errno == errno.EADDRINUSE:
-            raise StartupError(f"{address} is already in use; choose another --port") from error
+            raise StartupError(f"{address} is already in use; choose another {flag}") from error
         cause = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"cannot listen on {address}: {cause}") from error

@@ -1,6 +1,7 @@
 """Both ends of the Worker service in worker.proto, with types."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
@@ -8,6 +9,8 @@ import grpc
 from google.protobuf.message import Message
 
 from . import worker_pb2 as pb
+from .credentials import Credentials
+from .errors import StartupError
 
 if TYPE_CHECKING:
     GenerateCall: TypeAlias = grpc.aio.StreamStreamCall[pb.Commands, pb.Outputs]
@@ -36,12 +39,25 @@ _CHANNEL_OPTIONS = [
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 
+_credentials = Credentials()
+
+
+def use_credentials(credentials: Credentials) -> None:
+    """For every client and server that this process makes from now on."""
+    global _credentials
+    _credentials = credentials
+
 
 class WorkerClient:
     """A connection to one address. It reconnects by itself."""
 
     def __init__(self, address: str) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._metadata = _credentials.metadata
+        options = [*_CHANNEL_OPTIONS, *_credentials.channel_options]
+        if _credentials.channel is None:
+            self._channel = grpc.aio.insecure_channel(address, options)
+        else:
+            self._channel = grpc.aio.secure_channel(address, _credentials.channel, options)
 
     async def describe(self, seconds: float) -> pb.Report:
         return await self.call("Describe", pb.Empty(), pb.Report, seconds)
@@ -50,7 +66,7 @@ class WorkerClient:
         method = self._channel.unary_stream(
             f"/{_SERVICE}/Watch", pb.Empty.SerializeToString, pb.Update.FromString
         )
-        call: Any = method(pb.Empty())
+        call: Any = method(pb.Empty(), metadata=self._metadata)
         return cast(WatchCall, call)
 
     async def recall(self, keys: pb.RecordKeys, seconds: float) -> pb.Records:
@@ -63,7 +79,7 @@ class WorkerClient:
         method = self._channel.unary_unary(
             f"/{_SERVICE}/{name}", type(request).SerializeToString, reply.FromString
         )
-        return await method(request, timeout=seconds)
+        return await method(request, timeout=seconds, metadata=self._metadata)
 
     def generate(self) -> GenerateCall:
         call: GenerateCall = self._stream("Generate", pb.Commands, pb.Outputs)
@@ -78,7 +94,8 @@ class WorkerClient:
 
     def _stream(self, name: str, request: Any, reply: Any) -> Any:
         path = f"/{_SERVICE}/{name}"
-        return self._channel.stream_stream(path, request.SerializeToString, reply.FromString)()
+        method = self._channel.stream_stream(path, request.SerializeToString, reply.FromString)
+        return method(metadata=self._metadata)
 
 
 Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
@@ -149,17 +166,48 @@ def _stream_handler(
     )
 
 
+class _Guard(grpc.GenericRpcHandler):
+    """Sees every call first, and takes those without the token before a message is read."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if self._credentials.admits(details.invocation_metadata):
+            return None
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    @staticmethod
+    async def _refuse(requests: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+        message = "the cluster token is missing or differs from the worker's"
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+
 def new_server(handlers: Handlers) -> grpc.aio.Server:
     # With port reuse, gRPC's default, two workers could share a port without either noticing.
     server = grpc.aio.server(options=[*_MESSAGE_LIMIT, ("grpc.so_reuseport", 0)])
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
+    service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
+    server.add_generic_rpc_handlers([_Guard(_credentials), service])
     return server
+
+
+def bind(server: grpc.aio.Server, address: str) -> int:
+    """Listen, with TLS if this process has a certificate. Returns the port."""
+    try:
+        if _credentials.server is None:
+            return server.add_insecure_port(address)
+        return server.add_secure_port(address, _credentials.server)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}") from error
 
 
 def describe_error(error: BaseException) -> str:
     """One short line for a failed call."""
     if isinstance(error, grpc.aio.AioRpcError):
         if error.code() is grpc.StatusCode.UNAVAILABLE:
-            return "no connection"
+            tls = re.search(
+                r"ssl|tls|hostname verif|peer name", error.details() or "", re.IGNORECASE
+            )
+            return "the TLS handshake failed; check --cluster-tls-*" if tls else "no connection"
         return error.details() or error.code().name
     return "no answer in time" if isinstance(error, TimeoutError) else str(error) or repr(error)

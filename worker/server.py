@@ -8,14 +8,18 @@ from collections.abc import Callable
 from functools import partial
 
 from ..wire import rpc
+from ..wire import worker_pb2 as pb
 from ..wire.addresses import is_loopback, join_address, listen
-from ..wire.errors import StartupError
+from ..wire.liveness import LivenessSettings
 from ..wire.settings import CommonSettings, EngineSettings
 from .loading import Engine, load_engine
+from .probes import serve_probes
 from .updates import send_updates
 from .worker import Worker
 
 log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 0.1  # for last replies to leave; calls that never end take all of it
 
 
 async def run_worker(
@@ -23,33 +27,50 @@ async def run_worker(
     service: Callable[[Worker], rpc.Handlers],
     common: CommonSettings,
     settings: EngineSettings,
+    liveness: LivenessSettings,
     on_listening: Callable[[str], None],
+    on_stalled: Callable[[], None],
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGTERM has drained the worker, or until SIGINT or a second signal."""
     listen(common.host, common.port).close()  # fail now, not after the model has loaded
+    worker: Worker | None = None  # until it listens
+    if liveness.probe_port is not None:
+        probes = listen(common.host, liveness.probe_port, "--probe-port")
+        serve_probes(probes, lambda: worker.phase if worker else pb.STARTING)
+        log.info("probes are at http://%s", join_address(common.host, probes.getsockname()[1]))
     engine = load_engine(common, settings)
-    worker = Worker(role, engine, is_loopback(common.host))
-    shared = rpc.describe_handler(worker.report) | rpc.watch_handler(partial(send_updates, worker))
-    server = rpc.new_server(shared | service(worker))
-    try:
-        port = server.add_insecure_port(join_address(common.host, common.port))
-    except RuntimeError as error:
-        raise StartupError(f"cannot listen on {join_address(common.host, common.port)}") from error
+    loaded = Worker(role, engine, is_loopback(common.host), liveness.stall_seconds)
+    shared = rpc.describe_handler(loaded.report) | rpc.watch_handler(partial(send_updates, loaded))
+    server = rpc.new_server(shared | service(loaded))
+    address = join_address(common.host, rpc.bind(server, join_address(common.host, common.port)))
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.
     gc.freeze()
 
-    steps = asyncio.create_task(worker.steps.run())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, steps.cancel)
     await server.start()
-    address = join_address(common.host, port)
+    worker = loaded
+    steps = asyncio.create_task(worker.steps.run())
+    watchdog = asyncio.create_task(worker.watchdog.run(on_stalled))
+    drained = asyncio.create_task(worker.drain.finished(common.drain_seconds))
+    _handle_signals(worker, stop=drained.cancel)
     log.info("%s listens on %s: %s", worker.id, address, _summary(engine))
     on_listening(address)
-    await asyncio.wait([steps])
-    await server.stop(grace=None)
-    worker.transport.close()
-    if not steps.cancelled():
-        steps.result()
+    ended, _ = await asyncio.wait([steps, watchdog, drained], return_when=asyncio.FIRST_COMPLETED)
+    await server.stop(grace=None if drained.cancelled() else _FLUSH_SECONDS)
+    for task in ended:
+        if not task.cancelled():
+            task.result()
+
+
+def _handle_signals(worker: Worker, stop: Callable[[], object]) -> None:
+    def terminate() -> None:
+        if worker.phase in (pb.DRAINING, pb.STALLED):
+            stop()
+        worker.drain.begun.set()
+        worker.steps.wake()  # so that routers hear of it now
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop)
+    loop.add_signal_handler(signal.SIGTERM, terminate)
 
 
 def _summary(engine: Engine) -> str:

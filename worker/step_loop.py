@@ -39,9 +39,15 @@ class StepLoop:
             settings.max_num_seqs,
             lambda request, event: self._listeners[request](event),
         )
+        self.step_started: float | None = None  # while one is executing
         self._execute = execute
         self._listeners: dict[Request, Listener] = {}
         self._changed = asyncio.Event()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request is open, or a page is in use or held."""
+        return bool(self._listeners) or self.scheduler.pool.busy
 
     def add(self, request: Request, listener: Listener) -> None:
         """Every request that is added must be closed."""
@@ -85,10 +91,11 @@ class StepLoop:
                 await self._changed.wait()
                 continue
             try:
-                started = time.monotonic()
+                started = self.step_started = time.monotonic()
                 results = await loop.run_in_executor(thread, self._execute, plan)
                 self.fit.observe_step(plan, time.monotonic() - started)
             except Exception as error:
                 log.exception("a step failed")
                 results = [Result(error=f"the step failed: {error}") for _ in plan.chunks]
+            self.step_started = None
             self.scheduler.update(results)

@@ -12,15 +12,17 @@ from ..wire.costs import append_seconds
 from ..wire.errors import RequestError
 from ..wire.pages import root_hash
 from .cost_fit import CostFit
+from .drain import Drain
 from .loading import Engine
 from .pulls import Puller
 from .step_loop import StepLoop
+from .watchdog import Watchdog
 
 _MAX_WAITING = 8192
 
 
 class Worker:
-    def __init__(self, role: str, engine: Engine, loopback: bool) -> None:
+    def __init__(self, role: str, engine: Engine, loopback: bool, stall_seconds: float) -> None:
         # NIXL refuses a restarted peer under its old name, and its pages are gone anyway.
         self.id = f"{role}-{secrets.token_hex(4)}"
         self.role = role
@@ -31,6 +33,16 @@ class Worker:
         self.steps = StepLoop(engine.runner.execute, fit, len(engine.pages), engine.settings)
         self.transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
         self.puller = Puller(self.transport, self.steps, engine.format)
+        self.watchdog = Watchdog(self.steps, stall_seconds)
+        self.drain = Drain()
+        self.drain.wait_for("requests and leases", lambda: self.steps.busy)
+
+    @property
+    def phase(self) -> pb.Phase:
+        """Any thread may ask."""
+        if self.watchdog.stalled:
+            return pb.STALLED
+        return pb.DRAINING if self.drain.begun.is_set() else pb.READY
 
     def root(self, cache_salt: str) -> bytes:
         """Without prefix caching each request gets its own, and so shares with no other."""
@@ -71,6 +83,7 @@ class Worker:
             load=self._load(),
             costs=self.steps.fit.costs,
             pins=self.pins,
+            phase=self.phase,
         )
 
     def _load(self) -> pb.Load:

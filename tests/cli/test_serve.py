@@ -40,11 +40,13 @@ def test_it_prints_a_curl_line_listens_on_loopback_and_stops_on_ctrl_c(tiny_mode
         children = children_of(server)
         assert len(children) == 4
         assert {worker["pid"] for worker in api.workers()} < {child.pid for child in children}
-        listening = [
-            c for child in children for c in child.net_connections() if c.status == "LISTEN"
-        ]
+        sockets = [c for p in (children[0].parent(), *children) for c in p.net_connections()]
+        listening = [c for c in sockets if c.status == "LISTEN" or c.type == socket.SOCK_DGRAM]
         assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
-        assert "hidden" not in server.log + str([child.cmdline() for child in children])
+        (token,) = {child.environ()["WARMTURN_CLUSTER_TOKEN"] for child in children}
+        visible = server.log + str([child.cmdline() for child in children])
+        assert len(token) >= 32
+        assert not any(secret in visible for secret in ("hidden", token))
 
         stream = api.client.completions.create(
             model=api.model,
@@ -76,15 +78,6 @@ def test_its_own_death_leaves_no_process(tiny_model):
         children = children_of(server)
         children[0].suspend()
         server.process.kill()
-        assert_all_end(children)
-
-
-def test_a_dead_worker_ends_the_deployment_and_is_named(tiny_model):
-    with serve(tiny_model, "--prefill", 0) as server:
-        pid, children = server.api().workers()[0]["pid"], children_of(server)
-        os.kill(pid, signal.SIGKILL)
-        assert server.process.wait(60) == 1
-        assert f"the decode process (pid {pid}) was killed" in server.log.splitlines()[-1]
         assert_all_end(children)
 
 
@@ -146,6 +139,7 @@ def test_ctrl_c_does_not_wait_for_the_hub(tmp_path):
         (["--max-model-len", 10**6], "exceeds the model's 16384"),
         (["--max-model-len", 100, "--kv-tokens", 64], "exceeds --kv-tokens 64"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--cluster-token", " "], "--cluster-token takes 1 to 1024"),
         (["--pin", "always"], "--pin takes learned, off or a number"),
         (["--chat-template", "/no/such/file"], "cannot read the chat template"),
     ],

@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 from tests.support.engines import random_tokens, sampling
-from tests.support.servers import Process
+from tests.support.forks import Forked
 from warmturn.wire import rpc
 from warmturn.wire import worker_pb2 as pb
 
@@ -68,7 +68,7 @@ def run(tiny_model):
             assert kv.free + kv.cached + kv.pinned == kv.total
             await router.client.close()
 
-        with Process(
+        with Forked(
             "decode", tiny_model, "--port=0", "--threads=1", f"--kv-tokens={POOL}", *flags
         ) as worker:
             asyncio.run(drive(worker.address))

@@ -3,7 +3,8 @@ import contextlib
 import pytest
 
 from tests.support.engines import LocalEngine
-from tests.support.servers import Process, wait_until
+from tests.support.forks import Forked
+from tests.support.servers import wait_until
 
 FP32 = ("--kv-cache-dtype", "float32")
 
@@ -22,7 +23,7 @@ def expected(tiny_model):
 @pytest.fixture(scope="module")
 def worker(tiny_model):
     def worker(role, *flags, port=0, **options):
-        return Process(role, tiny_model, "--port", port, "--threads", 1, *FP32, *flags, **options)
+        return Forked(role, tiny_model, "--port", port, "--threads", 1, *FP32, *flags, **options)
 
     return worker
 
@@ -33,7 +34,7 @@ def router(tiny_model):
     def router(prefill, decode, *flags):
         addresses = [f"--prefill-at={process.address}" for process in prefill]
         addresses += [f"--decode-at={process.address}" for process in decode]
-        with Process("router", tiny_model, "--port", 0, *addresses, *flags) as process:
+        with Forked("router", tiny_model, "--port", 0, *addresses, *flags) as process:
             api = process.api()
             wait_until(lambda: all(w["id"] for w in api.workers()), "the workers")
             api.process = process

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,22 +33,27 @@ class Process:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMTURN_")}
+        self._log.touch()
+        self.process = self._start(list(map(str, arguments)), inherited | (env or {}), python, cwd)
+        self._pattern = r"ready at http://(\S+)" if arguments[0] == "serve" else None
+
+    def _start(self, arguments, env, python, cwd):
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [python, "-m", "warmturn", *map(str, arguments)],
+            return subprocess.Popen(
+                [python, "-m", "warmturn", *arguments],
                 stdout=log,
                 stderr=log,
-                env=inherited | (env or {}),
+                env=env,
                 cwd=cwd,
                 start_new_session=True,
             )
-        self._pattern = r"ready at http://(\S+)" if arguments[0] == "serve" else None
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(15)
         self.process.kill()
@@ -68,6 +74,20 @@ class Process:
             return re.search(self._pattern or r"listens on (?:http://)?([\d.]+:\d+)", self.log)
 
         return wait_until(found, "the process to listen", seconds=280)[1]
+
+    @property
+    def port(self):
+        return int(self.address.rpartition(":")[2])
+
+    def probe(self, path):
+        """The status and text from a worker that has a --probe-port."""
+        found = wait_until(lambda: re.search(r"probes are at (\S+)\n", self.log), "the probes")
+        try:
+            response = _DIRECT.open(found[1] + path, timeout=60)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode().strip()
 
     def api(self, key=None):
         return Api(f"http://{self.address}", key)

@@ -1,0 +1,90 @@
+"""The cluster token and TLS, on the gRPC links alone."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from tests.support.certificates import write_certificates
+from warmturn.wire import rpc
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.credentials import Credentials, caller_credentials, worker_credentials
+from warmturn.wire.errors import StartupError
+from warmturn.wire.security import SecuritySettings
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    return write_certificates(tmp_path_factory.mktemp("tls"))
+
+
+def outcomes(server_settings, **client_settings):
+    """How each kind of call ends: "served", or the error as a router would put it."""
+
+    async def serve(context):
+        await context.abort(grpc.StatusCode.ABORTED, "served")
+
+    async def call_all():
+        rpc.use_credentials(worker_credentials(SecuritySettings(**server_settings), "127.0.0.1"))
+        server = rpc.new_server(
+            rpc.describe_handler(lambda: pb.Report(id="served"))
+            | rpc.watch_handler(serve)
+            | rpc.generate_handler(serve)
+            | rpc.lease_handler(serve)
+        )
+        port = rpc.bind(server, "127.0.0.1:0")
+        await server.start()
+        rpc.use_credentials(caller_credentials(SecuritySettings(**client_settings)))
+        client = rpc.WorkerClient(f"127.0.0.1:{port}")
+        streams = (client.watch(), client.generate(), client.lease())
+        calls = (client.describe(60), *(stream.read() for stream in streams))
+        ends = await asyncio.gather(*calls, return_exceptions=True)
+        await client.close()
+        await server.stop(None)
+        return {end.id if isinstance(end, pb.Report) else rpc.describe_error(end) for end in ends}
+
+    try:
+        return asyncio.run(call_all())
+    finally:
+        rpc.use_credentials(Credentials())
+
+
+@pytest.mark.parametrize("token", [None, "secre", "secrets", "SECRET"])
+def test_every_call_needs_the_token(token):
+    refusal = "the cluster token is missing or differs from the worker's"
+    assert outcomes({"cluster_token": "secret"}, cluster_token=token) == {refusal}
+
+
+def test_a_token_read_from_a_file_may_end_with_a_newline():
+    assert outcomes({"cluster_token": "secret\n"}, cluster_token="secret") == {"served"}
+
+
+def test_tls_works_by_ip_address_and_checks_the_issuer_and_the_name(tls, tmp_path):
+    trust = {"cluster_tls_ca": tls["cluster_tls_ca"]}
+    failed = {"the TLS handshake failed; check --cluster-tls-*"}
+    assert outcomes(tls, **trust) == {"served"}
+    assert outcomes(tls, **trust, cluster_tls_name="other") == failed
+    assert outcomes(tls, cluster_tls_ca=write_certificates(tmp_path)["cluster_tls_ca"]) == failed
+    assert outcomes({}, **trust) == failed
+    assert outcomes(tls) == {"no connection"}
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "worker-0"])
+def test_the_token_is_required_off_loopback(host):
+    with pytest.raises(StartupError, match="needs a cluster token"):
+        worker_credentials(SecuritySettings(), host)
+    assert not worker_credentials(SecuritySettings("secret"), host).admits([])
+
+
+def test_bad_settings_are_named(tls, tmp_path):
+    for change, message in [
+        ({"cluster_token": ""}, "--cluster-token takes"),
+        ({"cluster_token": "é"}, "printable ASCII"),
+        ({"cluster_tls_ca": None}, "needs --cluster-tls-ca"),
+        ({"cluster_tls_key": None}, "needs --cluster-tls-cert and --cluster-tls-key"),
+        ({"cluster_tls_cert": tmp_path / "none"}, "cannot read --cluster-tls-cert"),
+        ({"cluster_tls_ca": tls["cluster_tls_key"]}, "holds no PEM certificate"),
+        ({"cluster_tls_cert": tls["cluster_tls_ca"]}, "not a PEM certificate and its"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            worker_credentials(SecuritySettings(**(tls | change)), "127.0.0.1")
