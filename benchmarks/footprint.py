@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import time
 import urllib.request
@@ -12,6 +13,7 @@ from local_server import random_prompts, serve
 
 from warmturn.engine.models.families import read_spec
 from warmturn.wire.checkpoint import Checkpoint
+from warmturn.wire.pages import pages_for
 
 IDLE_SECONDS = 30
 PROMPT_TOKENS = 600
@@ -46,7 +48,8 @@ def main() -> None:
 
         checkpoint = Checkpoint.find(options.model)
         weights = sum(path.stat().st_size for path in checkpoint.weight_files()) / 1e6
-        pool = options.kv_tokens * read_spec(checkpoint).kv_values_per_token * 2 / 1e6
+        page_bytes = 2 * math.prod(read_spec(checkpoint).page_shape)
+        pool = pages_for(options.kv_tokens) * page_bytes / 1e6
         print(f"checkpoint {weights:.0f} MB, KV pool {pool:.0f} MB")
         workers = {worker["pid"]: worker for worker in status["workers"]}
         for process in processes:

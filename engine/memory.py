@@ -8,6 +8,7 @@ import torch
 
 _ALIGNMENT = 128
 _REGION_BYTES = 256 << 20
+_OWN_REGION_BYTES = 16 << 20
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -23,15 +24,20 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 class Arena:
-    """Places buffers end to end, so that small ones share huge pages."""
+    """Places buffers end to end, so that small ones share huge pages.
+
+    A large one gets its own region, which goes back to the system when it is dropped.
+    """
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
+        if size >= _OWN_REGION_BYTES:
+            return lazy_zeros(shape, dtype)
         if size > len(self._rest):
-            self._rest = lazy_zeros((max(size, _REGION_BYTES),), torch.uint8)
+            self._rest = lazy_zeros((_REGION_BYTES,), torch.uint8)
         buffer = self._rest[:size].view(dtype).view(shape)
         self._rest = self._rest[-(-size // _ALIGNMENT) * _ALIGNMENT :]
         return buffer

@@ -1,23 +1,27 @@
 """Executes a plan: fills the input buffers, runs the model, and samples."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 import torch
 
-from ..wire.pages import PAGE_TOKENS, pages_for
+from ..wire.pages import pages_for
 from . import sampler
 from .kernels.interface import Batch, Kernels, Program
 from .memory import lazy_zeros
+from .models.activations import Activations
 from .models.decoder import Decoder
-from .models.layers import Activations
+from .models.mixture import Share
 from .step import Chunk, ConstraintError, Plan, Result
 
 # Logits are large, so they are made this many rows at a time.
 _LOGIT_ROWS = 48
-_RECORDED_SHAPES = 128
+RECORDED_SHAPES = 128
+
+# Takes this many rows of input through the layers. The flag says that only their KV is needed.
+LayerSchedule = Callable[[int, bool], None]
 
 
 class Runner:
@@ -33,10 +37,8 @@ class Runner:
         max_length: int,
     ) -> None:
         spec = model.spec
-        self._model, self._kernels = model, kernels
-        self.cache = lazy_zeros(
-            (pages, spec.layers, spec.kv_heads, 2, PAGE_TOKENS * spec.head_dim), kv_dtype
-        )
+        self.model, self.kernels = model, kernels
+        self.cache = lazy_zeros((pages, *spec.page_shape), kv_dtype)
         self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
         self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
         self._rotation = torch.empty(max_tokens, spec.head_dim)
@@ -44,17 +46,30 @@ class Runner:
         self._activations = Activations.allocate(spec, max_tokens)
         self._states = torch.empty(_LOGIT_ROWS, spec.width)
         self._logits = torch.empty(_LOGIT_ROWS, spec.vocabulary)
-        self._forward = lru_cache(_RECORDED_SHAPES)(self._record_forward)
+        self._forward = lru_cache(RECORDED_SHAPES)(self._record_forward)
         self._head = lru_cache(_LOGIT_ROWS)(self._record_head)
 
+    def hold_experts(self, shares: Sequence[Share]) -> None:
+        self._forward.cache_clear()
+        self.model.hold_experts(shares)
+
+    def inputs(self, rows: slice) -> tuple[Activations, Batch]:
+        ids, positions, tables = self._rows[:, rows]
+        batch = Batch(ids, positions, tables, self._pages, self._rotation[rows], self.cache)
+        return self._activations[rows], batch
+
+    def run_alone(self, rows: int, kv_only: bool) -> None:
+        if rows:
+            self._forward(rows, kv_only)()
+
     @torch.no_grad()
-    def execute(self, plan: Plan) -> list[Result]:
+    def execute(self, plan: Plan, schedule: LayerSchedule | None = None) -> list[Result]:
+        """If the schedule raises, the plan can be executed again."""
         for source, target in plan.copies:
             self.cache[target] = self.cache[source]
         results = [Result() for _ in plan.chunks]
         wanted = list(_wanted_rows(plan.chunks))
-        if rows := self._fill_inputs(plan.chunks):
-            self._forward(rows, not wanted)()
+        (schedule or self.run_alone)(self._fill_inputs(plan.chunks), not wanted)
         all_logits = self._logits_of([row for row, _, _ in wanted])
         for (_, index, token), logits in zip(wanted, all_logits, strict=True):
             try:
@@ -81,7 +96,7 @@ class Runner:
         self._pages.numpy()[: len(pages)] = pages
         angles = np.multiply.outer(np.array(positions, np.float32), self._frequencies)
         rotation = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-        self._rotation.numpy()[:rows] = rotation * self._model.spec.rope.magnitude
+        self._rotation.numpy()[:rows] = rotation * self.model.spec.rope.magnitude
         return rows
 
     def _logits_of(self, rows: list[int]) -> Iterator[sampler.Floats]:
@@ -93,14 +108,12 @@ class Runner:
             yield from self._logits.numpy()[: len(part)]
 
     def _record_forward(self, rows: int, kv_only: bool) -> Program:
-        ids, positions, tables = self._rows[:, :rows]
-        batch = Batch(ids, positions, tables, self._pages, self._rotation[:rows], self.cache)
-        activations = self._activations.first(rows)
-        return self._kernels.record(lambda: self._model.forward(activations, batch, kv_only))
+        activations, batch = self.inputs(slice(rows))
+        return self.kernels.record(lambda: self.model.forward(activations, batch, kv_only))
 
     def _record_head(self, rows: int) -> Program:
         logits, states = self._logits[:rows], self._states[:rows]
-        return self._kernels.record(lambda: self._model.logits(logits, states))
+        return self.kernels.record(lambda: self.model.logits(logits, states))
 
 
 def _wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:

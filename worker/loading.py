@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from ..engine.experts.shares import home_share
 from ..engine.kernels.backends import load_kernels
-from ..engine.kernels.interface import LAYOUT, Kernels
+from ..engine.kernels.interface import LATENT_LAYOUT, LAYOUT, Kernels
 from ..engine.models.decoder import Decoder
 from ..engine.models.families import read_spec
 from ..engine.models.weights import Weights
@@ -51,6 +52,8 @@ def load_engine(common: CommonSettings, settings: EngineSettings) -> Engine:
             max_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
             max_length=size.max_model_len,
         )
+        if spec.mixture:
+            runner.hold_experts([home_share(spec.mixture.experts, 1, 0)])
     except MemoryError as error:
         raise StartupError(f"not enough memory to load {common.model}: {error}") from error
     pages = runner.cache.flatten(1).view(torch.uint8).numpy()
@@ -60,7 +63,7 @@ def load_engine(common: CommonSettings, settings: EngineSettings) -> Engine:
         kv_cache_dtype=kv_dtype,
         page_tokens=PAGE_TOKENS,
         page_bytes=pages.shape[1],
-        layout=LAYOUT,
+        layout=LATENT_LAYOUT if spec.latent else LAYOUT,
     )
     return Engine(
         settings=settings,

@@ -1,5 +1,6 @@
 """Fits the KV pools and the longest sequence to memory, before any weights are loaded."""
 
+import math
 from dataclasses import dataclass
 
 from ..engine.models.spec import ModelSpec
@@ -39,8 +40,10 @@ def fit(
     if max_model_len and max_model_len > context:
         raise StartupError(f"--max-model-len {max_model_len} exceeds the model's {context} tokens")
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    weights = spec.parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
-    page_bytes = PAGE_TOKENS * spec.kv_values_per_token * _bytes_of(kv_cache_dtype(settings))
+    experts = spec.mixture.experts if spec.mixture else 0
+    parameters = spec.common_parameters + experts * spec.expert_parameters
+    weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+    page_bytes = math.prod(spec.page_shape) * _bytes_of(kv_cache_dtype(settings))
     room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
 
     if settings.kv_tokens:

@@ -9,8 +9,9 @@ from itertools import chain
 import torch
 
 from ..memory import Arena
+from ..models.spec import Routing
 from . import _native
-from .interface import Batch, Kernels, Matrix, Program
+from .interface import Bank, Batch, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -104,10 +105,45 @@ class CpuKernels(Kernels):
             "attend", out, qkv, _heads(qkv, batch), float(scale), *self._paging(batch, layer)
         )
 
-    def route(
-        self, chosen: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor, renormalize: bool
+    def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
+        self._call("linear_by_head", out, x, len(x), len(matrix.data), *_matrix(matrix))
+
+    def store_latent(
+        self,
+        latents: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        norm: torch.Tensor,
+        eps: float,
     ) -> None:
-        self._call("route", chosen, weights, logits, *logits.shape, chosen.shape[1], renormalize)
+        sizes = (rotary_queries.shape[1] // batch.rotation.shape[1], len(norm))
+        rest = (batch.rotation, norm, float(eps), *self._paging(batch, layer))
+        self._call("store_latent", latents, rotary_queries, *sizes, *rest)
+
+    def attend_latent(
+        self,
+        queries: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+    ) -> None:
+        heads = rotary_queries.shape[1] // batch.rotation.shape[1]
+        attend = (queries, queries, heads, float(scale), *self._paging(batch, layer))
+        self._call("attend_latent", *attend, rotary_queries, queries.shape[1] // heads)
+
+    def route(
+        self,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        logits: torch.Tensor,
+        routing: Routing,
+        bias: torch.Tensor | None,
+    ) -> None:
+        sizes = (*logits.shape, chosen.shape[1])
+        rule = (routing.renormalize, routing.groups, routing.top_groups, float(routing.scale))
+        self._call("route", chosen, weights, logits, bias, *sizes, *rule)
 
     def experts(
         self,
@@ -115,20 +151,20 @@ class CpuKernels(Kernels):
         x: torch.Tensor,
         chosen: torch.Tensor,
         weights: torch.Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        bank: Bank,
         scale: float,
     ) -> None:
-        sizes = (x.shape[0], down.data.shape[0], chosen.shape[1])
-        matrices = (*_matrix(gate_up), *_matrix(down))
-        self._call("experts", out, x, chosen, weights, *sizes, *matrices, float(scale))
+        sizes = (x.shape[0], bank.down.data.shape[0], chosen.shape[1])
+        matrices = (*_matrix(bank.gate_up), *_matrix(bank.down))
+        self._call("experts", out, x, chosen, weights, bank.held, *sizes, *matrices, float(scale))
 
     @staticmethod
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
         cache, (rows, head_dim) = batch.cache, batch.rotation.shape
         page_bytes = cache.stride(0) * cache.itemsize
+        heads = (cache.shape[2], head_dim) if cache.dim() == 5 else (1, cache.shape[3])
         return (
-            *(cache[0, layer], _TYPES[cache.dtype], page_bytes, cache.shape[2], head_dim),
+            *(cache[0, layer], _TYPES[cache.dtype], page_bytes, *heads),
             *(rows, batch.positions, batch.tables, batch.pages),
         )
 

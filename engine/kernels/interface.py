@@ -6,15 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
-# The name of the page layout that `Batch.cache` describes. Both backends use it, so they can pair.
+from ..models.spec import Routing
+
+# The names of the page layouts of `Batch.cache`. Both backends use them, so they can pair.
 LAYOUT = "layer-head-values-transposed-keys"
+LATENT_LAYOUT = "layer-token-latent"
 
 Program = Callable[[], None]
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of one projection, or of the same projection in each of several experts."""
+    """The weights of one projection, or of the same one in each of several experts or heads."""
 
     data: torch.Tensor  # [experts, ...] in the backend's own layout
     outputs: int
@@ -33,8 +36,18 @@ class Batch:
     pages: torch.Tensor  # int32: the page tables, end to end
     rotation: torch.Tensor  # [rows, head_dim]: cosines, then sines
     # [pages, layers, kv_heads, 2, page_tokens * head_dim]: for each head the values as
-    # [token, dim], then the keys as [dim, token]
+    # [token, dim], then the keys as [dim, token]. For latent attention,
+    # [pages, layers, page_tokens, rank + head_dim].
     cache: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Some or all of a layer's experts."""
+
+    gate_up: Matrix
+    down: Matrix
+    held: torch.Tensor  # [all experts] int32: each one's place in the matrices, or -1
 
 
 class Kernels(ABC):
@@ -96,10 +109,42 @@ class Kernels(ABC):
         """Causal attention of each row's queries over its sequence in the cache."""
 
     @abstractmethod
-    def route(
-        self, chosen: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor, renormalize: bool
+    def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
+        """A row holds all heads end to end, and each head has its own matrix."""
+
+    @abstractmethod
+    def store_latent(
+        self,
+        latents: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        norm: torch.Tensor,
+        eps: float,
     ) -> None:
-        """Each row's best experts, with their softmax over the chosen ones or over all."""
+        """Rotate the queries in place. Norm a latent's first part, rotate the rest, cache it."""
+
+    @abstractmethod
+    def attend_latent(
+        self,
+        queries: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+    ) -> None:
+        """Causal attention over the cached latents. Each head's result replaces its query."""
+
+    @abstractmethod
+    def route(
+        self,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        logits: torch.Tensor,
+        routing: Routing,
+        bias: torch.Tensor | None,
+    ) -> None:
+        """Each row's best experts and their weights. `bias` comes with sigmoid routing."""
 
     @abstractmethod
     def experts(
@@ -108,8 +153,7 @@ class Kernels(ABC):
         x: torch.Tensor,
         chosen: torch.Tensor,
         weights: torch.Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        bank: Bank,
         scale: float,
     ) -> None:
-        """out += scale * the weighted sum of each row's chosen experts."""
+        """out += scale * the weighted sum of those of each row's chosen experts that are held."""

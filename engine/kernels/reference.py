@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 
 from ...wire.pages import PAGE_TOKENS, pages_for
-from .interface import Batch, Kernels, Matrix, Program
+from ..models.spec import Routing
+from .interface import Bank, Batch, Kernels, Matrix, Program
 
 # Weights are widened to fp32 this many values at a time, which bounds the extra memory.
 _SLAB_VALUES = 1 << 20
@@ -60,50 +61,71 @@ class ReferenceKernels(Kernels):
         eps: float,
     ) -> None:
         queries, keys, values = _split_heads(qkv, batch)
-        cosines, sines = batch.rotation[:, None].chunk(2, dim=-1)
         for index, heads in enumerate((queries, keys)):
             if head_norms:
                 self.norm(heads, heads, head_norms[index], eps)
-            first, second = heads.chunk(2, dim=-1)
-            turned = (first * cosines - second * sines, second * cosines + first * sines)
-            heads.copy_(torch.cat(turned, dim=-1))
-        pages = batch.pages[batch.tables + batch.positions // PAGE_TOKENS]
-        limit = torch.finfo(batch.cache.dtype).max
+            _rotate(heads, batch)
         for stored, new in zip(_layer_cache(batch, layer), (keys, values), strict=True):
-            stored[pages, batch.positions % PAGE_TOKENS] = new.clamp(-limit, limit).to(stored.dtype)
+            _store(stored, new, batch)
 
     def attend(
         self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
     ) -> None:
-        queries = _split_heads(qkv, batch)[0]
-        tables, counts = batch.tables.unique_consecutive(return_counts=True)
-        end = 0
-        for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
-            start, end = end, end + count
-            positions = batch.positions[start:end]
-            length = int(positions[-1]) + 1
-            pages = batch.pages[table : table + pages_for(length)]
-            keys, values = (  # [1, kv_heads, length, dim]
-                stored[pages].flatten(0, 1)[None, :length].transpose(1, 2).float().contiguous()
-                for stored in _layer_cache(batch, layer)
-            )
-            result = functional.scaled_dot_product_attention(
-                queries[None, start:end].transpose(1, 2),
-                keys,
-                values,
-                attn_mask=torch.arange(length) <= positions[:, None],
-                scale=scale,
-                enable_gqa=True,
-            )
-            out[start:end] = result[0].transpose(0, 1).flatten(1)
+        _attend(out, _split_heads(qkv, batch)[0], *_layer_cache(batch, layer), batch, scale)
+
+    def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
+        heads = enumerate(x.split(matrix.inputs, dim=1))
+        out.copy_(torch.cat([_multiply(part, matrix, head) for head, part in heads], dim=1))
+
+    def store_latent(
+        self,
+        latents: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        norm: torch.Tensor,
+        eps: float,
+    ) -> None:
+        compressed, key = latents.tensor_split((len(norm),), dim=1)
+        self.norm(compressed, compressed, norm, eps)
+        _rotate(key[:, None], batch)
+        _rotate(rotary_queries.view(len(key), -1, key.shape[1]), batch)
+        _store(batch.cache[:, layer], latents, batch)
+
+    def attend_latent(
+        self,
+        queries: torch.Tensor,
+        rotary_queries: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+    ) -> None:
+        rotary = rotary_queries.view(len(queries), -1, batch.rotation.shape[1])
+        compressed = queries.view(*rotary.shape[:2], -1)
+        keys = batch.cache[:, layer, :, None]
+        values = keys[..., : compressed.shape[2]]
+        _attend(queries, torch.cat((compressed, rotary), dim=2), keys, values, batch, scale)
 
     def route(
-        self, chosen: torch.Tensor, weights: torch.Tensor, logits: torch.Tensor, renormalize: bool
+        self,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        logits: torch.Tensor,
+        routing: Routing,
+        bias: torch.Tensor | None,
     ) -> None:
-        best = logits.topk(chosen.shape[1])
-        chosen.copy_(best.indices)
-        shares = logits.softmax(-1).gather(1, best.indices)
-        weights.copy_(best.values.softmax(-1) if renormalize else shares)
+        scores = logits.softmax(-1) if bias is None else logits.sigmoid()
+        keys = logits.clone() if bias is None else scores + bias
+        if routing.top_groups < routing.groups:
+            groups = keys.view(len(keys), routing.groups, -1)
+            ranking = groups.topk(1 if bias is None else 2).values.sum(-1).argsort(descending=True)
+            groups[torch.arange(len(keys))[:, None], ranking[:, routing.top_groups :]] = -torch.inf
+        best = keys.topk(chosen.shape[1]).indices
+        shares = scores.gather(1, best)
+        if routing.renormalize:
+            shares /= shares.sum(-1, keepdim=True) + 1e-20
+        chosen.copy_(best)
+        weights.copy_(shares * routing.scale)
 
     def experts(
         self,
@@ -111,13 +133,13 @@ class ReferenceKernels(Kernels):
         x: torch.Tensor,
         chosen: torch.Tensor,
         weights: torch.Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        bank: Bank,
         scale: float,
     ) -> None:
-        for expert in sorted(set(chosen.flatten().tolist())):
-            rows, choices = torch.where(chosen == expert)
-            result = _multiply(_multiply(x[rows], gate_up, expert), down, expert)
+        places = bank.held[chosen]
+        for place in sorted(set(places.flatten().tolist()) - {-1}):
+            rows, choices = torch.where(places == place)
+            result = _multiply(_multiply(x[rows], bank.gate_up, place), bank.down, place)
             out.index_add_(0, rows, result * weights[rows, choices, None], alpha=scale)
 
 
@@ -130,6 +152,50 @@ def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
         gate, up = result.chunk(2, dim=-1)
         return functional.silu(gate) * up
     return result
+
+
+def _rotate(heads: torch.Tensor, batch: Batch) -> None:
+    """In place, on [rows, heads, dim]."""
+    cosines, sines = batch.rotation[:, None].chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
+    turned = (first * cosines - second * sines, second * cosines + first * sines)
+    heads.copy_(torch.cat(turned, dim=-1))
+
+
+def _store(stored: torch.Tensor, new: torch.Tensor, batch: Batch) -> None:
+    pages = batch.pages[batch.tables + batch.positions // PAGE_TOKENS]
+    limit = torch.finfo(stored.dtype).max
+    stored[pages, batch.positions % PAGE_TOKENS] = new.clamp(-limit, limit).to(stored.dtype)
+
+
+def _attend(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    paged_keys: torch.Tensor,
+    paged_values: torch.Tensor,
+    batch: Batch,
+    scale: float,
+) -> None:
+    tables, counts = batch.tables.unique_consecutive(return_counts=True)
+    end = 0
+    for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
+        start, end = end, end + count
+        positions = batch.positions[start:end]
+        length = int(positions[-1]) + 1
+        pages = batch.pages[table : table + pages_for(length)]
+        keys, values = (  # [1, kv_heads, length, dim]
+            stored[pages].flatten(0, 1)[None, :length].transpose(1, 2).float().contiguous()
+            for stored in (paged_keys, paged_values)
+        )
+        result = functional.scaled_dot_product_attention(
+            queries[None, start:end].transpose(1, 2),
+            keys,
+            values,
+            attn_mask=torch.arange(length) <= positions[:, None],
+            scale=scale,
+            enable_gqa=True,
+        )
+        out[start:end] = result[0].transpose(0, 1).flatten(1)
 
 
 def _split_heads(qkv: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, ...]:

@@ -1,11 +1,16 @@
 """The decoder-only transformer that all families share."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from ..kernels.interface import Batch, Kernels
-from .layers import Activations, Attention, Experts, FeedForward, Loader
+from .activations import Activations
+from .latent_attention import LatentAttention
+from .layers import Attention, FeedForward
+from .loader import Loader
+from .mixture import Experts, Share
 from .spec import ModelSpec
 from .weights import EMBEDDINGS, Weights
 
@@ -14,7 +19,7 @@ class Decoder:
     def __init__(self, spec: ModelSpec, kernels: Kernels, weights: Weights) -> None:
         self.spec = spec
         self._kernels = kernels
-        load = Loader(spec, kernels, weights, "")
+        load = Loader(spec, kernels, weights)
         # The largest tensors go first, while there is room for a second copy of them.
         self._embeddings = load.linear(
             {EMBEDDINGS.removesuffix(".weight"): spec.vocabulary}, spec.width
@@ -23,29 +28,69 @@ class Decoder:
         if not spec.tied_embeddings or _has_own_head(load):
             self._head = load.linear({"lm_head": spec.vocabulary}, spec.width)
         self._norm = load.norm("model.norm", spec.width)
-        self._layers: list[tuple[Attention, FeedForward | Experts]] = []
-        for index in range(spec.layers):
-            layer = replace(load, prefix=f"model.layers.{index}.")
-            if spec.mixture and index in spec.mixture.layers:
-                self._layers.append((Attention(layer, index), Experts(layer, spec.mixture)))
-            else:
-                self._layers.append((Attention(layer, index), FeedForward(layer)))
+        self._layers = [
+            _load_layer(replace(load, prefix=f"model.layers.{index}."), index)
+            for index in range(spec.layers)
+        ]
+        self._mixtures = [block for _, block in self._layers if isinstance(block, Experts)]
+        self._common_bytes = sum(matrix.data.nbytes for matrix in load.packed)
+        for index in range(spec.layers, spec.layers + spec.draft_layers):
+            weights.ignore(f"model.layers.{index}.")
         weights.check_all_read()
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._common_bytes + sum(experts.expert_bytes for experts in self._mixtures)
+
+    def hold_experts(self, shares: Sequence[Share]) -> None:
+        """At first it holds none."""
+        for experts in self._mixtures:
+            experts.hold(shares)
 
     def forward(self, x: Activations, batch: Batch, kv_only: bool) -> None:
         """Store the batch's KV and, unless `kv_only`, leave its final states in `x.residual`."""
-        self._kernels.embed(x.residual, batch.ids, self._embeddings, self.spec.embedding_scale)
-        for attention, feed_forward in self._layers:
+        for layers, experts in self.stretches(kv_only):
+            self.advance(x, batch, layers, kv_only)
+            if experts:
+                experts(x)
+
+    def stretches(self, kv_only: bool) -> Iterator[tuple[range, Experts | None]]:
+        """Runs of layers to `advance` through, each with the experts that end it."""
+        start, end = 0, len(self._layers)
+        for index, (_, block) in enumerate(self._layers[: end - kv_only]):
+            if isinstance(block, Experts):
+                yield range(start, index + 1), block
+                start = index + 1
+        if start < end:
+            yield range(start, end), None
+
+    def advance(self, x: Activations, batch: Batch, layers: range, kv_only: bool) -> None:
+        """All that a stretch does but its experts."""
+        if layers.start == 0:
+            self._kernels.embed(x.residual, batch.ids, self._embeddings, self.spec.embedding_scale)
+        for index in layers:
+            attention, block = self._layers[index]
             attention.store(x, batch)
-            if kv_only and attention is self._layers[-1][0]:
+            if kv_only and index == len(self._layers) - 1:
                 break
             attention.attend(x, batch)
-            feed_forward(x)
+            if isinstance(block, FeedForward):
+                block(x)
 
     def logits(self, out: torch.Tensor, states: torch.Tensor) -> None:
         """Overwrites `states`."""
         self._kernels.norm(states, states, self._norm, self.spec.norm_eps)
         self._kernels.linear(out, states, self._head, scale=self.spec.logit_scale)
+
+
+def _load_layer(
+    load: Loader, index: int
+) -> tuple[Attention | LatentAttention, FeedForward | Experts]:
+    latent, mixture = load.spec.latent, load.spec.mixture
+    return (
+        LatentAttention(load, index, latent) if latent else Attention(load, index),
+        Experts(load, mixture) if mixture and index in mixture.layers else FeedForward(load),
+    )
 
 
 def _has_own_head(load: Loader) -> bool:

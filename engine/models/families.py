@@ -10,7 +10,7 @@ from typing import Any
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
 from .rope import read_rope
-from .spec import Config, ExpertNames, Mixture, ModelSpec
+from .spec import Config, ExpertNames, Latent, Mixture, ModelSpec, Routing
 
 _UNIMPLEMENTED_KEYS = (
     "attention_chunk_size",
@@ -20,6 +20,9 @@ _UNIMPLEMENTED_KEYS = (
     "llama_4_scaling",
     "per_layer_config",
     "use_bidirectional_attention",
+)
+_MLP_EXPERTS = ExpertNames(
+    "mlp.gate", *(f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
 )
 
 
@@ -62,16 +65,13 @@ def _qwen3(config: Config) -> ModelSpec:
 def _qwen3_moe(config: Config) -> ModelSpec:
     spec = _qwen2(config)
     step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    expert = "mlp.experts.{}."
     mixture = Mixture(
         experts=config.count("num_experts", config.get("num_local_experts")),
         top_k=config.count("num_experts_per_tok", 8),
         inner=config.count("moe_intermediate_size"),
-        renormalize=bool(config.get("norm_topk_prob")),
+        routing=Routing(bool(config.get("norm_topk_prob"))),
         layers=frozenset(range(step - 1, spec.layers, step)) - set(dense),
-        names=ExpertNames(
-            "mlp.gate", expert + "gate_proj", expert + "up_proj", expert + "down_proj"
-        ),
+        names=_MLP_EXPERTS,
     )
     return replace(spec, head_norm=True, mixture=mixture)
 
@@ -97,6 +97,69 @@ def _granite_moe(config: Config) -> ModelSpec:
     )
 
 
+def _deepseek_v2(config: Config) -> ModelSpec:
+    if config.get("norm_topk_prob"):  # DeepSeek's own code and transformers disagree on it
+        config.refuse("norm_topk_prob in DeepSeek-V2")
+    method = _one_of(config, "topk_method", "greedy", "group_limited_greedy")
+    _one_of(config, "scoring_func", "softmax")
+    routing = Routing(False, scale=config.number("routed_scaling_factor", 1))
+    if method != "greedy":
+        routing = replace(
+            routing, groups=config.count("n_group"), top_groups=config.count("topk_group")
+        )
+    return _deepseek(config, routing, dense=0, shared=2, interleaved=True)
+
+
+def _deepseek_v3(config: Config) -> ModelSpec:
+    _one_of(config, "topk_method", "noaux_tc")
+    _one_of(config, "scoring_func", "sigmoid")
+    routing = Routing(
+        renormalize=bool(config.values.get("norm_topk_prob", True)),
+        sigmoid=True,
+        groups=config.count("n_group", 8),
+        top_groups=config.count("topk_group", 4),
+        scale=config.number("routed_scaling_factor", 2.5),
+    )
+    interleaved = bool(config.values.get("rope_interleave", True))
+    spec = _deepseek(config, routing, dense=3, shared=1, interleaved=interleaved)
+    drafts = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 1), least=0)
+    return replace(spec, draft_layers=drafts)
+
+
+def _deepseek(
+    config: Config, routing: Routing, *, dense: int, shared: int, interleaved: bool
+) -> ModelSpec:
+    rotary = config.count("qk_rope_head_dim", 64)
+    spec = _llama(Config(config.values | {"head_dim": rotary}, config.model))
+    if config.count("moe_layer_freq", 1) != 1:
+        config.refuse("experts in only some of the later layers (moe_layer_freq)")
+    query_rank = config.values.get("q_lora_rank", 1536)
+    latent = Latent(
+        rank=config.count("kv_lora_rank", 512),
+        query_rank=None if query_rank is None else config.count("q_lora_rank", query_rank),
+        plain_dim=config.count("qk_nope_head_dim", 128),
+        value_dim=config.count("v_head_dim", 128),
+        interleaved=interleaved,
+    )
+    inner = config.count("moe_intermediate_size")
+    mixture = Mixture(
+        experts=config.count("n_routed_experts"),
+        top_k=config.count("num_experts_per_tok"),
+        inner=inner,
+        routing=routing,
+        layers=frozenset(range(config.count("first_k_dense_replace", dense, least=0), spec.layers)),
+        names=_MLP_EXPERTS,
+        shared_inner=inner * config.count("n_shared_experts", shared, least=0),
+    )
+    size, rest = divmod(mixture.experts, routing.groups)
+    if rest or routing.top_groups > routing.groups or mixture.top_k > size * routing.top_groups:
+        config.reject("n_group must divide the experts, and topk_group leave enough of them")
+    if routing.sigmoid and size < 2:
+        config.reject("n_group must leave at least two experts in a group")
+    scale = (latent.plain_dim + rotary) ** -0.5 * spec.rope.latent_scale
+    return replace(spec, latent=latent, mixture=mixture, attention_scale=scale)
+
+
 _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "mistral": ("MistralForCausalLM", _mistral),
@@ -105,6 +168,8 @@ _FAMILIES: dict[str, tuple[str, Callable[[Config], ModelSpec]]] = {
     "granitemoe": ("GraniteMoeForCausalLM", _granite_moe),
     "mixtral": ("MixtralForCausalLM", _mixtral),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
+    "deepseek_v2": ("DeepseekV2ForCausalLM", _deepseek_v2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _deepseek_v3),
 }
 
 
@@ -147,6 +212,13 @@ def _refuse_unimplemented(config: Config) -> None:
             config.refuse(key)
 
 
+def _one_of(config: Config, key: str, *implemented: str) -> str:
+    """The first is the default."""
+    if (value := str(config.get(key, implemented[0]))) not in implemented:
+        config.refuse(f"{key} '{value}'")
+    return value
+
+
 def _without_window(config: Config, spec: ModelSpec, window: Any) -> ModelSpec:
     # A window as long as the whole context never slides.
     if window and config.count("sliding_window", window) < spec.rope.context_length:
@@ -157,4 +229,4 @@ def _without_window(config: Config, spec: ModelSpec, window: Any) -> ModelSpec:
 def _all_experts(config: Config, spec: ModelSpec, names: ExpertNames) -> ModelSpec:
     experts, top_k = config.count("num_local_experts", 8), config.count("num_experts_per_tok", 2)
     layers = frozenset(range(spec.layers))
-    return replace(spec, mixture=Mixture(experts, top_k, spec.inner, True, layers, names))
+    return replace(spec, mixture=Mixture(experts, top_k, spec.inner, Routing(True), layers, names))

@@ -76,4 +76,8 @@ def _yarn(settings: Config, plain: list[float], theta: float, context: int) -> R
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         magnitude = growth(settings.number("mscale")) / growth(settings.number("mscale_all_dim"))
     magnitude = settings.number("attention_factor", magnitude)
-    return Rope(_stretch(plain, shares, factor), magnitude, max(context, int(trained * factor)))
+    latent_scale = (
+        growth(settings.number("mscale_all_dim")) ** 2 if settings.get("mscale_all_dim") else 1.0
+    )
+    context = max(context, int(trained * factor))
+    return Rope(_stretch(plain, shares, factor), magnitude, context, latent_scale)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ...wire.errors import StartupError
+from ...wire.pages import PAGE_TOKENS
 
 
 class Config:
@@ -17,10 +18,10 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or value < 1:
-            self.reject(f"{key} must be a positive integer, not {value!r}")
+        if type(value) is not int or value < least:
+            self.reject(f"{key} must be an integer of {least} or more, not {value!r}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -41,6 +42,7 @@ class Rope:
     frequencies: tuple[float, ...]
     magnitude: float
     context_length: int
+    latent_scale: float = 1.0  # YaRN's factor on the scores of latent attention
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,38 @@ class ExpertNames:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How a token's experts are chosen and weighed."""
+
+    renormalize: bool  # over the chosen experts
+    # Scores are sigmoids, not a softmax. A learned bias then steers the choice but not the
+    # weights, and a group counts by its best two experts, not its best one.
+    sigmoid: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class Mixture:
     experts: int
     top_k: int
     inner: int
-    renormalize: bool
+    routing: Routing
     layers: frozenset[int]
     names: ExpertNames
+    shared_inner: int = 0  # of the experts that every token uses
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention. The model's `head_dim` is then only the rotary part of a query or key."""
+
+    rank: int  # of the compressed keys and values
+    query_rank: int | None
+    plain_dim: int  # the rest of a query or key
+    value_dim: int
+    interleaved: bool  # rotary pairs are neighbours in the checkpoint
 
 
 @dataclass(frozen=True)
@@ -81,23 +108,45 @@ class ModelSpec:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     mixture: Mixture | None = None
+    latent: Latent | None = None
+    draft_layers: int = 0  # for multi-token prediction; they follow the others, and are not run
 
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
-    def kv_values_per_token(self) -> int:
-        return self.layers * self.kv_heads * 2 * self.head_dim
+    def page_shape(self) -> tuple[int, ...]:
+        if self.latent:
+            return self.layers, PAGE_TOKENS, self.latent.rank + self.head_dim
+        return self.layers, self.kv_heads, 2, PAGE_TOKENS * self.head_dim
 
     @property
-    def parameters(self) -> int:
-        """In the matrices; norms and biases are too small to count."""
-        inner = self.layers * self.inner
-        routers = 0
-        if self.mixture:
-            routers = len(self.mixture.layers) * self.mixture.experts
-            inner += routers * self.mixture.inner - len(self.mixture.layers) * self.inner
-        attention = self.layers * (self.qkv_width + self.heads * self.head_dim)
-        embeddings = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.width * (3 * inner + routers + attention + embeddings)
+    def expert_parameters(self) -> int:
+        """Of one routed expert, over all layers."""
+        return 3 * self.width * self.mixture.inner * len(self.mixture.layers) if self.mixture else 0
+
+    @property
+    def common_parameters(self) -> int:
+        """In the matrices, less the routed experts. Norms and biases are too small to count."""
+        rows = self.vocabulary * (1 if self.tied_embeddings else 2) + 3 * self.layers * self.inner
+        if mixture := self.mixture:
+            rows += len(mixture.layers) * (
+                mixture.experts + 3 * (mixture.shared_inner - self.inner)
+            )
+        return self.width * rows + self.layers * self._attention_parameters
+
+    @property
+    def _attention_parameters(self) -> int:
+        if not (latent := self.latent):
+            return self.width * (self.qkv_width + self.heads * self.head_dim)
+        queries = self.heads * (latent.plain_dim + self.head_dim)
+        return (
+            (
+                latent.query_rank * (self.width + queries)
+                if latent.query_rank
+                else self.width * queries
+            )
+            + self.width * (latent.rank + self.head_dim + self.heads * latent.value_dim)
+            + latent.rank * self.heads * (latent.plain_dim + latent.value_dim)
+        )

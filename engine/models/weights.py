@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,15 +20,26 @@ _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 _WINDOWS, _WINDOW_BYTES = 16, 4096
 
 
+@dataclass(frozen=True)
+class _Extent:
+    file: BinaryIO
+    start: int
+    size: int
+    description: str
+
+
 class Weights:
+    """It keeps the files open, so that experts which are loaded later come from the same ones."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self._checkpoint = checkpoint
         self._files: dict[str, Any] = {}
-        self._paths = checkpoint.weight_files()
-        for path in self._paths:
+        self._extents: dict[str, _Extent] = {}
+        for path in checkpoint.weight_files():
             try:
                 # Mapped pages would count as this process's memory beside their packed copy.
                 file = safe_open(path, framework="pt", backend="pread")
+                self._extents.update(_extents(path.open("rb")))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {_diagnose(path, error)}") from error
             self._files.update(dict.fromkeys(file.keys(), file))
@@ -43,6 +57,28 @@ class Weights:
     def vector(self, name: str, size: int) -> torch.Tensor:
         return self._read(name, (size,)).float()
 
+    def slice(self, name: str, index: int, *shape: int) -> torch.Tensor:
+        """`matrix(name, *shape)[index]`. A slice from safetensors would read all of it."""
+        self.check(name, *shape)
+        extent, part = self._extents[name], torch.empty(shape[1:], dtype=self._stored_type(name))
+        target, start = part.view(torch.uint8).numpy().data, extent.start + index * part.nbytes
+        if os.preadv(extent.file.fileno(), [target], start) != part.nbytes:
+            raise StartupError(f"cannot read {extent.file.name}: it is cut short")
+        return part.to(self.dtype)
+
+    def check(self, name: str, *shape: int) -> None:
+        """The tensor has a use, whether or not this process reads it."""
+        self._stored_type(name)
+        if (stored := self._files[name].get_slice(name).get_shape()) != list(shape):
+            raise StartupError(
+                f"{self._checkpoint.name}: {name} has the shape {stored}, "
+                f"but config.json implies {list(shape)}"
+            )
+        self._unread.discard(name)
+
+    def ignore(self, prefix: str) -> None:
+        self._unread = {name for name in self._unread if not name.startswith(prefix)}
+
     def check_all_read(self) -> None:
         """A tensor that nothing reads is a feature that would be ignored."""
         if self._unread:
@@ -57,19 +93,13 @@ class Weights:
         A tensor over 64 KiB is sampled, so that this stays quick for any size of model.
         """
         digests = {}
-        for path in self._paths:
-            with path.open("rb") as file:
-                header_bytes = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(header_bytes))
-                header.pop("__metadata__", None)
-                for name, entry in header.items():
-                    start, end = entry["data_offsets"]
-                    digest = hashlib.sha256(f"{entry['dtype']} {entry['shape']}".encode())
-                    spare = max(end - start - _WINDOW_BYTES, 0)
-                    for window in range(_WINDOWS):
-                        file.seek(8 + header_bytes + start + spare * window // (_WINDOWS - 1))
-                        digest.update(file.read(min(_WINDOW_BYTES, end - start)))
-                    digests[name] = digest.hexdigest()
+        for name, extent in self._extents.items():
+            digest = hashlib.sha256(extent.description.encode())
+            spare, window = max(extent.size - _WINDOW_BYTES, 0), min(_WINDOW_BYTES, extent.size)
+            for index in range(_WINDOWS):
+                start = extent.start + spare * index // (_WINDOWS - 1)
+                digest.update(os.pread(extent.file.fileno(), window, start))
+            digests[name] = digest.hexdigest()
         everything = json.dumps([self._checkpoint.config_digest(), digests], sort_keys=True)
         return hashlib.sha256(everything.encode()).hexdigest()[:32]
 
@@ -85,15 +115,19 @@ class Weights:
         return _FLOAT_TYPES[stored]
 
     def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        self._stored_type(name)
+        self.check(name, *shape)
         tensor: torch.Tensor = self._files[name].get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{self._checkpoint.name}: {name} has the shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
-        self._unread.discard(name)
         return tensor
+
+
+def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:
+    header_bytes = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(header_bytes))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        description = f"{entry['dtype']} {entry['shape']}"
+        yield name, _Extent(file, 8 + header_bytes + start, end - start, description)
 
 
 def _diagnose(path: Path, error: Exception) -> str:

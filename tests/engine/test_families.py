@@ -7,7 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import SHAPE, edit_json, oracle, oracle_logprobs, write_random
+from tests.support.checkpoints import (
+    DEEPSEEK,
+    SHAPE,
+    edit_json,
+    oracle,
+    oracle_logprobs,
+    write_random,
+)
 from tests.support.engines import LocalEngine, random_tokens
 from warmturn.engine.models.families import read_spec
 from warmturn.engine.request import Failed
@@ -64,6 +71,21 @@ CASES = {
         "qwen3_moe",
         QWEN_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
+    "deepseek_v2, as V2-Lite": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None} | rope("yarn", mscale=0.7, mscale_all_dim=0.7, **STRETCH),
+    ),
+    "deepseek_v2, groups, biases": (
+        "deepseek_v2",
+        DEEPSEEK
+        | {"topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0}
+        | {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},
+    ),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK | rope("yarn", mscale_all_dim=1.0, **STRETCH)),
+    "deepseek_v3, plain": (
+        "deepseek_v3",
+        DEEPSEEK | {"rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0},
+    ),
 }
 
 
@@ -109,10 +131,39 @@ def folder(tmp_path, tiny_model):
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 
-def test_the_memory_estimate_counts_every_matrix(folder):
+@pytest.mark.parametrize("case", ["mixtral", "deepseek_v2, as V2-Lite", "deepseek_v3"])
+def test_the_memory_estimate_counts_every_matrix(tmp_path, case):
+    folder = write_random(tmp_path, CASES[case][0], **CASES[case][1])
     tensors = load_file(folder / "model.safetensors").values()
     spec = read_spec(Checkpoint.find(str(folder)))
-    assert spec.parameters == sum(tensor.numel() for tensor in tensors if tensor.dim() > 1)
+    parameters = spec.common_parameters + spec.mixture.experts * spec.expert_parameters
+    assert parameters == sum(tensor.numel() for tensor in tensors if tensor.dim() > 1)
+
+
+def test_deepseek_caches_only_latents_and_leaves_its_draft_layer_out(tmp_path):
+    folder = write_random(tmp_path, "deepseek_v3", **DEEPSEEK)
+    tensors = load_file(folder / "model.safetensors")
+    draft = {"model.layers.3.eh_proj.weight": torch.zeros(2, 2)}
+    save_file(tensors | draft, folder / "model.safetensors")
+    assert LocalEngine(folder).engine.format.page_bytes == 16 * 3 * (22 + 10) * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", {"scoring_func": "sigmoid"}, "scoring_func 'sigmoid'"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method 'greedy'"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"n_group": 4}, "n_group must divide"),
+        ("deepseek_v3", {"topk_group": 1}, "leave enough"),
+        ("deepseek_v3", {"n_group": 15, "topk_group": 8}, "at least two"),
+    ],
+)
+def test_deepseek_variants_that_are_not_implemented_are_refused(tmp_path, family, changes, named):
+    config = SHAPE | DEEPSEEK | {"model_type": family} | changes
+    with pytest.raises(StartupError, match=named):
+        read_spec(Checkpoint("model", tmp_path, False, config))
 
 
 @pytest.mark.parametrize(

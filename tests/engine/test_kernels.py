@@ -5,8 +5,9 @@ import torch
 
 from warmturn.engine.kernels import _native
 from warmturn.engine.kernels.cpu import CpuKernels
-from warmturn.engine.kernels.interface import Batch
+from warmturn.engine.kernels.interface import Bank, Batch
 from warmturn.engine.kernels.reference import ReferenceKernels
+from warmturn.engine.models.spec import Routing
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -97,29 +98,58 @@ def test_norm(cpu, width):
     compare(cpu, compute)
 
 
-@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("held", [slice(None), slice(1, None, 2)])
 @pytest.mark.parametrize(
-    ("rows", "experts", "top_k"), [(1, 8, 2), (3, 5, 5), (300, 3, 2), (40, 32, 8)]
+    ("rows", "experts", "top_k"), [(1, 8, 2), (3, 5, 5), (300, 3, 2), (40, 32, 8), (1, 2, 1)]
 )
-def test_experts(cpu, renormalize, rows, experts, top_k):
-    gate_up, down = torch.randn(experts, 2 * 21, 50) / 7, torch.randn(experts, 50, 21) / 5
-    x, logits = torch.randn(rows, 50), torch.randn(rows, experts)
+def test_experts(cpu, held, rows, experts, top_k):
+    places = torch.full((experts,), -1, dtype=torch.int32)
+    count = len(places[held])
+    places[held] = torch.arange(count).int()
+    gate_up, down = torch.randn(count, 2 * 21, 50) / 7, torch.randn(count, 50, 21) / 5
+    x, (weights, chosen) = torch.randn(rows, 50), torch.rand(rows, experts).topk(top_k)
 
     def compute(kernels):
-        chosen, weights = torch.empty(rows, top_k, dtype=torch.int32), torch.empty(rows, top_k)
-        run(kernels, "route", chosen, weights, logits, renormalize)
-        first = kernels.pack(gate_up.bfloat16(), experts, gated=True)
-        out = x.clone()
-        run(kernels, "experts", out, x, chosen, weights, first, kernels.pack(down, experts), 0.5)
-        return chosen, weights, out
+        first = kernels.pack(gate_up.bfloat16(), count, gated=True)
+        out, bank = x.clone(), Bank(first, kernels.pack(down, count), places)
+        run(kernels, "experts", out, x, chosen.int(), weights, bank, 0.5)
+        return out
 
     compare(cpu, compute)
 
 
-def test_routing_stays_in_range_when_logits_are_not_numbers(cpu):
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize(("groups", "top_groups"), [(1, 1), (8, 3), (12, 2)])
+def test_route(cpu, renormalize, sigmoid, groups, top_groups):
+    routing = Routing(renormalize, sigmoid, groups, top_groups, 2.5)
+    logits, bias = torch.randn(50, 24), torch.randn(24) - 1 if sigmoid else None
+
+    def compute(kernels):
+        chosen, weights = torch.empty(50, 4, dtype=torch.int32), torch.empty(50, 4)
+        run(kernels, "route", chosen, weights, logits, routing, bias)
+        return chosen, weights
+
+    compare(cpu, compute)
+
+
+@pytest.mark.parametrize("routing", [Routing(True), Routing(True, groups=2)])
+def test_routing_stays_in_range_when_logits_are_not_numbers(cpu, routing):
     chosen = torch.full((1, 3), 99, dtype=torch.int32)
-    run(cpu, "route", chosen, torch.empty(1, 3), torch.full((1, 6), torch.nan), True)
+    run(cpu, "route", chosen, torch.empty(1, 3), torch.full((1, 6), torch.nan), routing, None)
     assert sorted(chosen[0].tolist()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("rows", "heads"), [(1, 1), (30, 5)])
+def test_linear_by_head(cpu, rows, heads):
+    weights, x = torch.randn(heads, 37, 21).bfloat16(), torch.randn(rows, heads * 21)
+
+    def compute(kernels):
+        out = torch.empty(rows, heads * 37)
+        run(kernels, "linear_by_head", out, x, kernels.pack(weights, heads))
+        return out
+
+    compare(cpu, compute)
 
 
 def make_batch(spans, tables, cache, angles):
@@ -154,6 +184,28 @@ def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
         def attend(kernels, batch=batch, qkv=qkv):
             out = torch.empty(len(qkv), heads * dim)
             run(kernels, "attend", out, qkv, batch, 1, 0.3)
+            return out
+
+        compare(cpu, attend)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 3, 2), (16, 512, 64), (50, 22, 10)])
+def test_latent_attention_over_scattered_pages(cpu, dtype, heads, rank, rotary):
+    tables = torch.randperm(3 * pages_for(90)).int().view(3, -1)
+    angles, norm = torch.rand(rotary // 2), torch.rand(rank) + 0.5
+    cache = torch.full((tables.numel(), 2, PAGE_TOKENS, rank + rotary), torch.nan).to(dtype)
+    for spans in [[(0, 1), (0, 64), (0, 70)], [(1, 2), (64, 65), (70, 90)]]:
+        batch = make_batch(spans, tables, cache, angles)
+        expected, rows = make_batch(spans, tables, cache.clone(), angles), len(batch.positions)
+        latents, turned = torch.randn(rows, rank + rotary), torch.randn(rows, heads * rotary)
+        queries, copies = torch.randn(rows, heads * rank), (latents.clone(), turned.clone())
+        run(ReferenceKernels(1), "store_latent", *copies, expected, 1, norm, 1e-6)
+        run(cpu, "store_latent", latents, turned, batch, 1, norm, 1e-6)
+        torch.testing.assert_close((cache, turned), (expected.cache, copies[1]), equal_nan=True)
+
+        def attend(kernels, batch=batch, queries=queries, turned=turned):
+            run(kernels, "attend_latent", out := queries.clone(), turned, batch, 1, 0.05)
             return out
 
         compare(cpu, attend)

@@ -34,6 +34,21 @@ SHAPE = {
     "eos_token_id": EOS,
     "pad_token_id": None,
 }
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 22,
+    "q_lora_rank": 26,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 18,
+    "moe_intermediate_size": 20,
+    "n_routed_experts": 15,
+    "num_experts_per_tok": 4,
+    "n_group": 5,
+    "topk_group": 2,
+}
 
 
 @cache
@@ -61,6 +76,9 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
         noise = torch.randn(weight.shape, generator=generator)
         # Large enough for attention to be sharp, and for every norm and bias to matter.
         weight.data = 1 + 0.3 * noise if "norm" in name else 0.15 * noise
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
     return _save(model.to(dtype), folder, shard)
 
 

@@ -104,7 +104,7 @@ INLINE void add_values(const float (*weights)[kSpan], const float* fades, Softma
 
 template <int Queries, class Element>
 __attribute__((noinline)) void attend_span(Softmax* state, const Span<Element>& span, int64_t dim,
-                                           int64_t span_start) {
+                                           int64_t value_dim, int64_t span_start) {
   const int64_t keys = std::min<int64_t>(kSpan, state[Queries - 1].position + 1 - span_start);
   if (keys <= 0) return;
   alignas(64) float scores[Queries][kSpan];
@@ -112,10 +112,10 @@ __attribute__((noinline)) void attend_span(Softmax* state, const Span<Element>& 
   score<Queries>(scores, state, span, dim, keys);
   for (int q = 0; q < Queries; ++q) fades[q] = weigh(scores[q], state[q], span_start);
   int64_t column = 0;
-  for (; column + kTileVectors * kLanes <= dim; column += kTileVectors * kLanes) {
+  for (; column + kTileVectors * kLanes <= value_dim; column += kTileVectors * kLanes) {
     add_values<Queries, kTileVectors>(scores, fades, state, span, dim, keys, column);
   }
-  for (; column < dim; column += kLanes) {
+  for (; column < value_dim; column += kLanes) {
     add_values<Queries, 1>(scores, fades, state, span, dim, keys, column);
   }
 }
@@ -125,10 +125,12 @@ struct AttentionTask {
   int64_t row, kv_head, first, count;
 };
 
-template <class Element>
-void attend_task(const Attend& a, const AttentionTask& task) {
+// `query(to, row, head)` copies a query, and `fetch(span, table, first_page, last_page)` fills a span.
+template <class Element, class Query, class Fetch>
+void attend_task(const Attend& a, const AttentionTask& task, int64_t value_dim, Query query,
+                 Fetch fetch) {
   const int64_t dim = a.cache.head_dim, padded = round_up(dim, kLanes);
-  const int64_t group = a.heads / a.cache.kv_heads, width = (a.heads + 2 * a.cache.kv_heads) * dim;
+  const int64_t group = a.heads / a.cache.kv_heads;
   const auto row_of = [&](int64_t q) { return task.row + (task.first + q) / group; };
   const auto head_of = [&](int64_t q) { return task.kv_head * group + (task.first + q) % group; };
 
@@ -137,39 +139,33 @@ void attend_task(const Attend& a, const AttentionTask& task) {
   Softmax states[kTaskQueries];
   for (int64_t q = 0; q < task.count; ++q, buffer += 2 * padded) {
     states[q] = {Floats{}, buffer, buffer + padded, -INFINITY, a.batch.positions[row_of(q)]};
-    const float* query = a.qkv + row_of(q) * width + head_of(q) * dim;
-    for (int64_t i = 0; i < dim; ++i) buffer[i] = query[i] * float(a.scale);
+    query(buffer, row_of(q), head_of(q));
+    for (int64_t i = 0; i < dim; ++i) buffer[i] *= float(a.scale);
     std::fill_n(buffer + padded, padded, 0.0f);
   }
 
   const int32_t* table = a.batch.pages + a.batch.tables[task.row];
   const int64_t last_page = states[task.count - 1].position / kPageTokens;
-  const auto page = [&](int64_t index, int64_t head) {
-    return head_in_page<Element>(a.cache, table[std::min(index, last_page)], head);
-  };
   for (int64_t first_page = 0; first_page <= last_page; first_page += kSpanPages) {
-    // After its last span a decoding sequence goes on to the first span of its next head.
-    const bool last = first_page + kSpanPages > last_page;
     Span<Element> span;
-    for (int i = 0; i < kSpanPages; ++i) {
-      span.pages[i] = page(first_page + i, task.kv_head);
-      span.next[i] = last ? page(i, task.kv_head + 1) : page(first_page + kSpanPages + i, task.kv_head);
-    }
+    fetch(span, table, first_page, last_page);
     for (int64_t q = 0; q < task.count; q += kQueryTile) {
       with_constant<kQueryTile>(std::min<int64_t>(kQueryTile, task.count - q), [&](auto count) {
-        attend_span<count()>(states + q, span, dim, first_page * kPageTokens);
+        attend_span<count()>(states + q, span, dim, value_dim, first_page * kPageTokens);
       });
     }
   }
 
   for (int64_t q = 0; q < task.count; ++q) {
-    float* out = a.out + (row_of(q) * a.heads + head_of(q)) * dim;
+    float* out = a.out + (row_of(q) * a.heads + head_of(q)) * value_dim;
     const float share = 1.0f / sum(states[q].total);
-    for (int64_t i = 0; i < dim; ++i) out[i] = states[q].values[i] * share;
+    for (int64_t i = 0; i < value_dim; ++i) out[i] = states[q].values[i] * share;
   }
 }
 
-void attend(const Attend& a) {
+// Calls `run(element type, task)` for every task.
+template <class Run>
+void for_attention_tasks(const Attend& a, Run run) {
   static std::vector<AttentionTask> tasks;
   tasks.clear();
   for (int64_t row = 0, end = 0; row < a.batch.rows; row = end) {
@@ -182,7 +178,28 @@ void attend(const Attend& a) {
     }
   }
   with_type(a.cache.type, [&](auto* type) {
+    parallel(tasks.size(), [&](int64_t task, int) { run(type, tasks[task]); });
+  });
+}
+
+void attend(const Attend& a) {
+  const int64_t dim = a.cache.head_dim, width = (a.heads + 2 * a.cache.kv_heads) * dim;
+  const auto query = [&](float* to, int64_t row, int64_t head) {
+    std::copy_n(a.qkv + row * width + head * dim, dim, to);
+  };
+  for_attention_tasks(a, [&](auto* type, const AttentionTask& task) {
     using Element = std::remove_pointer_t<decltype(type)>;
-    parallel(tasks.size(), [&](int64_t task, int) { attend_task<Element>(a, tasks[task]); });
+    const auto fetch = [&](Span<Element>& span, const int32_t* table, int64_t first, int64_t last) {
+      const auto page = [&](int64_t index, int64_t head) {
+        return head_in_page<Element>(a.cache, table[std::min(index, last)], head);
+      };
+      // After its last span a decoding sequence goes on to the first span of its next head.
+      const bool ends = first + kSpanPages > last;
+      for (int i = 0; i < kSpanPages; ++i) {
+        span.pages[i] = page(first + i, task.kv_head);
+        span.next[i] = ends ? page(i, task.kv_head + 1) : page(first + kSpanPages + i, task.kv_head);
+      }
+    };
+    attend_task<Element>(a, task, dim, query, fetch);
   });
 }

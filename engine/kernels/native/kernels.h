@@ -15,6 +15,7 @@ namespace {
 #include "rows.h"
 #include "experts.h"
 #include "attention.h"
+#include "latent.h"
 // clang-format on
 
 template <class Arguments, void (*kernel)(const Arguments&)>
@@ -38,6 +39,9 @@ const InstructionSet kernels = {
         OPERATION(Linear, linear),
         OPERATION(RotateAndStore, rotate_and_store),
         OPERATION(Attend, attend),
+        OPERATION(LinearByHead, linear_by_head),
+        OPERATION(StoreLatent, store_latent),
+        OPERATION(AttendLatent, attend_latent),
         OPERATION(Route, route),
         OPERATION(Experts, experts),
     },

@@ -29,7 +29,7 @@ struct Matrix {
 };
 
 // One layer of the page pool. A page holds, for each KV head, values [token][dim] and then keys
-// [dim][token].
+// [dim][token]. For latent attention it holds one head's [token][dim], which serves as both.
 struct Cache {
   char* data;
   Type type;
@@ -91,11 +91,35 @@ struct Attend {
   Batch batch;
 };
 
+struct LinearByHead {
+  float* out;
+  const float* x;
+  int64_t rows, heads;
+  Matrix matrix;
+};
+
+// A latent is `rank` compressed values, and then the rotary key that all heads share.
+struct StoreLatent {
+  float *latents, *rotary_queries;
+  int64_t heads, rank;
+  const float *rotation, *norm;
+  double eps;
+  Cache cache;
+  Batch batch;
+};
+
+struct AttendLatent {
+  Attend attend;  // its `qkv` has `rank` values for each head, as has its `out`
+  const float* rotary_queries;
+  int64_t rank;
+};
+
 struct Route {
   int32_t* chosen;
   float* weights;
-  const float* logits;
-  int64_t rows, experts, top_k, renormalize;
+  const float *logits, *bias;  // with a bias, scores are sigmoids
+  int64_t rows, experts, top_k, renormalize, groups, top_groups;
+  double scale;
 };
 
 struct Experts {
@@ -103,6 +127,7 @@ struct Experts {
   const float* x;
   const int32_t* chosen;
   const float* weights;
+  const int32_t* held;  // by expert: its place among the matrices, or -1
   int64_t rows, experts, top_k;
   Matrix gate_up, down;
   double scale;
@@ -114,7 +139,7 @@ struct Operation {
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 8;
+constexpr int kOperations = 11;
 
 struct InstructionSet {
   const char* name;

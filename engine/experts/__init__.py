@@ -1,0 +1,1 @@
+"""Runs a model whose experts are spread over several ranks."""
