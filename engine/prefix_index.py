@@ -59,6 +59,10 @@ class PrefixIndex:
     def find(self, digest: bytes) -> int | None:
         return self._by_digest.get(digest)
 
+    def tokens_in(self, page: int) -> tuple[int, ...]:
+        """Empty if the page has left the index."""
+        return entry.tokens if (entry := self._entries.get(page)) else ()
+
     def match(self, chain: Sequence[bytes], tokens: Sequence[int], limit: int) -> Match:
         """The longest cached prefix of tokens[:limit]."""
         pages = []
