@@ -29,21 +29,31 @@ class Shared:
 
 
 class Generation:
-    """Choice 0 obtains the prompt's KV. The others start after it, and find that in the cache."""
+    """One choice obtains the prompt's KV. The others start after it, and find that in the cache."""
 
     def __init__(self, shared: Shared, start: pb.Start, send: Callable[[pb.Output], None]) -> None:
         worker, sampling = shared.worker, start.sampling
         worker.check_admissible(start.prompt, sampling.max_tokens)
         if max([0, *sampling.logit_bias, *sampling.stop_token_ids]) >= worker.engine.vocabulary:
             raise RequestError("logit_bias or stop_token_ids has a token outside the vocabulary")
+        # Each choice to run, with what it has generated elsewhere.
+        self._replies = {resumed.choice: list(resumed.generated) for resumed in start.resumed} or {
+            choice: [] for choice in range(max(start.choices, 1))
+        }
+        for reply in filter(None, self._replies.values()):
+            if len(reply) >= sampling.max_tokens or max(reply) >= worker.engine.vocabulary:
+                raise RequestError("a resumed reply is complete, or outside the vocabulary")
         self._shared, self._steps, self._start, self._send = shared, worker.steps, start, send
         # Logprobs of the prompt need its logits, which only this worker makes.
         remote = bool(start.prefill_address) and not sampling.prompt_logprobs
         root = worker.root(start.cache_salt)
-        self._first = Request(list(start.prompt), root, sampling, remote=remote)
-        self._choices = {0: self._first}
+        choice, reply = next(iter(self._replies.items()))
+        self._first = Request(
+            list(start.prompt), root, sampling, choice=choice, remote=remote, generated=reply
+        )
+        self._choices = {choice: self._first}
         self._deadlines: dict[int, asyncio.TimerHandle] = {}
-        self._grammar: GrammarConstraint | None = None
+        self._constraints: dict[int, GrammarConstraint] = {}
         self._preparing: asyncio.Task[None] | None = None  # compiling the grammar, then pulling
         self._prompt_done = self._remote = self._pull_failed = False
         if start.HasField("grammar"):
@@ -63,6 +73,7 @@ class Generation:
     def close(self, close: pb.Close) -> None:
         if request := self._end(close.choice):
             self._shared.conversations.close(self._first, request, close.accepted, close.tools)
+        self._send(pb.Output(request=close.request, choice=close.choice, closed=True))
 
     def _end(self, choice: int) -> Request | None:
         if deadline := self._deadlines.pop(choice, None):
@@ -79,12 +90,15 @@ class Generation:
             self._preparing.cancel()
 
     async def _compile(self) -> None:
-        stop_tokens = self._start.sampling.stop_token_ids
+        start = self._start
         try:
-            self._grammar = await self._shared.grammars.compile(self._start.grammar, stop_tokens)
+            constraints = await self._shared.grammars.compile(
+                start.grammar, start.sampling.stop_token_ids, self._replies.values()
+            )
         except RequestError as error:
             self._fail(error)
         else:
+            self._constraints = dict(zip(self._replies, constraints, strict=True))
             self._begin()
 
     async def _prefill_remotely(self) -> None:
@@ -95,11 +109,11 @@ class Generation:
         self._pull_failed = not self._remote
 
     def _begin(self) -> None:
-        self._shared.conversations.arrive(self._first)
+        self._shared.conversations.arrive(self._first, self._start.cache_salt)
         self._queue(self._first)
 
     def _queue(self, request: Request) -> None:
-        request.constraint = self._grammar.copy() if self._grammar else None
+        request.constraint = self._constraints.get(request.choice)
         self._choices[request.choice] = request
         self._steps.add(request, partial(self._on_event, request))
 
@@ -138,8 +152,9 @@ class Generation:
         first, sampling = self._first, pb.Sampling()
         sampling.CopyFrom(self._start.sampling)
         sampling.prompt_logprobs = False
-        for choice in range(1, self._start.choices):
-            self._queue(Request(first.prompt, first.chain[0], sampling, choice=choice))
+        for choice, reply in list(self._replies.items())[1:]:
+            root = first.chain[0]
+            self._queue(Request(first.prompt, root, sampling, choice=choice, generated=reply))
 
     def _fail(self, error: RequestError) -> None:
         self.cancel()

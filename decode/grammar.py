@@ -1,7 +1,7 @@
 """Holds a choice to a grammar, with llguidance."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,9 +18,6 @@ class GrammarConstraint:
     def __init__(self, matcher: llguidance.LLMatcher, stop_tokens: Collection[int]) -> None:
         self._matcher = matcher
         self._stop_tokens = list(stop_tokens)
-
-    def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._stop_tokens)
 
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -46,10 +43,17 @@ class Grammars:
         # One at a time: a burst of large schemas must not take every core from the steps.
         self._compiling = asyncio.Lock()
 
-    async def compile(self, grammar: pb.Grammar, stop_tokens: Collection[int]) -> GrammarConstraint:
-        """Raises RequestError."""
+    async def compile(
+        self, grammar: pb.Grammar, stop_tokens: Collection[int], replies: Iterable[Sequence[int]]
+    ) -> list[GrammarConstraint]:
+        """A constraint for each reply so far, which it has accepted. Raises RequestError."""
+
+        def constraints() -> list[GrammarConstraint]:
+            matcher = self._compile(grammar)
+            return [GrammarConstraint(_after(matcher, reply), stop_tokens) for reply in replies]
+
         async with self._compiling:
-            return GrammarConstraint(await asyncio.to_thread(self._compile, grammar), stop_tokens)
+            return await asyncio.to_thread(constraints)
 
     def _compile(self, grammar: pb.Grammar) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(
@@ -68,6 +72,14 @@ class Grammars:
         except (OSError, ValueError) as error:
             message = f"the decode worker cannot use its tokenizer.json for grammars: {error}"
             raise RequestError(message, status=500, code="grammar_unavailable") from error
+
+
+def _after(fresh: llguidance.LLMatcher, reply: Sequence[int]) -> llguidance.LLMatcher:
+    matcher = fresh.deep_copy()
+    if not all(map(matcher.consume_token, reply)):
+        message = f"the reply so far does not fit its grammar: {_first_line(matcher)}"
+        raise RequestError(message, status=500, code="engine_error")
+    return matcher
 
 
 def _first_line(matcher: llguidance.LLMatcher) -> str:

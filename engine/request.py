@@ -1,6 +1,7 @@
 """One sequence in the scheduler, and what the scheduler tells its owner about it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -28,8 +29,12 @@ class Request:
         *,
         choice: int = 0,
         remote: bool = False,
+        generated: Sequence[int] = (),
     ) -> None:
-        """Without `sampling`, the request only computes the prompt's KV."""
+        """Without `sampling`, the request only computes the prompt's KV.
+
+        `generated` is what another worker had sampled for it.
+        """
         self.prompt = prompt
         self.sampling = sampling
         self.choice = choice
@@ -39,9 +44,9 @@ class Request:
         self.due = time.monotonic()  # its arrival; a policy may make it count as earlier
         self.rank = 0.0
         self.matched = 0  # tokens that were cached when it was last looked up
-        self.generated: list[int] = []
-        self.tokens = list(prompt)
-        self.chain = extend_chain([root], prompt)
+        self.generated = list(generated)
+        self.tokens = [*prompt, *generated]
+        self.chain = extend_chain([root], self.tokens)
         self.pages: list[int] = []
         self.computed = 0
         self.published = 0  # full pages offered to the prefix index

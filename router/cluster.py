@@ -2,98 +2,111 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
 
-from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
-from ..wire.pages import format_difference
-from ..wire.settings import PoolAddresses
+from ..wire.settings import PoolAddresses, RouterSettings
 from .link import Link
+from .membership import Membership
+from .names import Name, Resolver, resolve
+from .session import DRAINING
 
-_STARTUP_SECONDS = 5.0
-_STATUS_SECONDS = 1.0
-_COUNTERS = (
-    "running",
-    "waiting",
-    "tokens_computed",
-    "tokens_pulled",
-    "pulls_failed",
-    "preemptions",
-    "overlapped_steps",
-)
-_PIN_FIGURES = ("made", "hit", "expired", "revoked", "pressure")
+_Result = TypeVar("_Result")
+
+
+class NoDecodeWorker(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=503, code="no_decode_worker")
+
+
+def router_stopping() -> RequestError:
+    return RequestError("the router is stopping", status=503, code="router_stopping")
 
 
 class Cluster:
-    def __init__(self, addresses: PoolAddresses, config_digest: str) -> None:
-        def links(role: str, given: list[str]) -> list[Link]:
-            return [Link(role, address, config_digest) for address in dict.fromkeys(given)]
+    def __init__(
+        self,
+        addresses: PoolAddresses,
+        config_digest: str,
+        settings: RouterSettings,
+        drain_seconds: float,
+        resolver: Resolver = resolve,
+    ) -> None:
+        def new_link(role: str, address: str, on_change: Callable[[], None]) -> Link:
+            return Link(role, address, config_digest, settings.worker_timeout_seconds, on_change)
 
-        self.prefill = links("prefill", addresses.prefill_at)
-        self.decode = links("decode", addresses.decode_at)
-        self.links = self.prefill + self.decode
+        pools = {"prefill": addresses.prefill_at, "decode": addresses.decode_at}
+        names = [
+            Name(role, given, resolver) for role in pools for given in dict.fromkeys(pools[role])
+        ]
+        self.membership = Membership(names, new_link, drain_seconds, self._on_change)
+        self.prefill: list[Link] = []
+        self.decode: list[Link] = []
+        self.resumed_streams = 0
+        self._wait_seconds = settings.worker_wait_seconds
+        self._changed = asyncio.Event()
+        self._stopped = False
+
+    @property
+    def links(self) -> list[Link]:
+        return self.prefill + self.decode
 
     @property
     def ready(self) -> bool:
         return any(link.ready for link in self.decode)
 
     def ready_decoders(self) -> list[Link]:
-        if not self.ready:
-            problems = "; ".join(f"{link.address}: {link.problem}" for link in self.decode[:3])
-            message = f"no decode worker is ready ({problems})"
-            raise RequestError(message, status=503, code="no_decode_worker")
-        return [link for link in self.decode if link.ready]
+        if ready := [link for link in self.decode if link.ready]:
+            return ready
+        problems = [f"{link.address}: {link.problem or 'connecting'}" for link in self.decode]
+        problems += [name.problem for name in self.membership.names if name.role == "decode"]
+        shown = "; ".join([problem for problem in problems if problem][:3])
+        raise NoDecodeWorker(f"no decode worker is ready ({shown})")
+
+    def lending_decoders(self) -> list[Link]:
+        """Those that history can be pulled from, the ready ones first."""
+        return sorted((link for link in self.decode if link.serving), key=lambda x: not x.ready)
 
     def longest_sequence(self) -> int:
         return max(link.report.max_model_len for link in self.ready_decoders())
 
-    @contextlib.asynccontextmanager
-    async def watching(self) -> AsyncIterator[None]:
-        """Keep the links up to date. Workers that are already up are known on entry."""
-        await self._refresh(self.links, _STARTUP_SECONDS)
-        watchers = [asyncio.create_task(link.watch()) for link in self.links]
-        try:
-            yield
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
-            await asyncio.gather(*(link.close() for link in self.links))
+    async def when_possible(self, action: Callable[[], _Result]) -> _Result:
+        """Repeats `action` as the pools change, while it raises NoDecodeWorker, to a deadline."""
+        deadline = time.monotonic() + self._wait_seconds
+        while not self._stopped:
+            try:
+                return action()
+            except NoDecodeWorker:
+                misconfigured = {link.state for link in self.decode} == {"incompatible"}
+                if misconfigured or time.monotonic() >= deadline:
+                    raise
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), deadline - time.monotonic())
+        raise router_stopping()
 
-    def fail_requests(self, problem: str) -> None:
+    def stop(self) -> None:
+        """Fail every request, running or waiting."""
+        self._stopped = True
         for link in self.decode:
-            link.fail_requests(problem)
+            link.fail_requests("the router is stopping", DRAINING)
+        self._wake()
 
-    async def status(self) -> list[dict[str, Any]]:
-        await self._refresh([link for link in self.links if link.ready], _STATUS_SECONDS)
-        return [self._status_of(link) for link in self.links]
+    def _on_change(self) -> None:
+        links = self.membership.links
+        self.prefill = [link for link in links if link.role == "prefill"]
+        self.decode = [link for link in links if link.role == "decode"]
+        groups: defaultdict[tuple[str, str], list[Link]] = defaultdict(list)
+        for link in links:
+            if link.ready and link.report.roster.group:
+                link.group = groups[link.role, link.report.roster.group]
+                link.group.append(link)
+            else:
+                link.group = [link]
+        self._wake()
 
-    @staticmethod
-    async def _refresh(links: list[Link], seconds: float) -> None:
-        """A slow worker keeps its last report; `watch` decides when it is lost."""
-        refreshes = (link.refresh(seconds) for link in links)
-        await asyncio.gather(*refreshes, return_exceptions=True)
-
-    def _status_of(self, link: Link) -> dict[str, Any]:
-        report, state, problem = link.report, link.state, link.problem
-        if link.ready and link.role == "prefill" and self.ready:
-            others = (other.report.format for other in self.ready_decoders())
-            differences = [format_difference(report.format, other) for other in others]
-            if all(differences):
-                state, problem = "incompatible", str(differences[0])
-        return {
-            "id": report.id or None,
-            "role": link.role,
-            "address": link.address,
-            "state": state,
-            "problem": problem or None,
-            "pid": report.pid or None,
-            "backend": report.backend or None,
-            "max_model_len": report.max_model_len,
-            "kv": {name: getattr(report.kv, name) for name in pb.KvUsage.DESCRIPTOR.fields_by_name},
-            **{name: getattr(report, name) for name in _COUNTERS},
-            "pins": {
-                **{name: getattr(report.pins, name) for name in _PIN_FIGURES},
-                "seconds_by_tool": dict(report.pins.seconds_by_tool),
-            },
-        }
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -8,15 +8,16 @@ from functools import partial
 from types import TracebackType
 
 from ..wire import worker_pb2 as pb
-from ..wire.errors import RequestError
 from ..wire.outbox import Outbox
+from .attempt import PAUSED, Attempt
 from .choice import Choice, Delta
-from .placement import Placement
-from .placer import Placer
-from .records import Records
-from .session import Session
+from .run import Run, Shared
+from .turns import Turn
 
 log = logging.getLogger(__name__)
+
+# A prompt is taken off its worker when its client is this many outputs behind, until it catches up.
+_MOST_UNREAD = 2048
 
 
 @dataclass(frozen=True)
@@ -46,45 +47,33 @@ class Prompt:
         return all(choice.finish for choice in self.choices)
 
 
-@dataclass(frozen=True)
-class _Running:
-    prompt: Prompt
-    placement: Placement
-    session: Session
-
-
 class Generation:
     """Leaving the `with` block stops whatever is still running."""
 
     def __init__(
-        self, request_id: str, placer: Placer, records: Records, prompts: list[Prompt]
+        self, request_id: str, shared: Shared, prompts: list[Prompt], is_chat: bool
     ) -> None:
         self.prompts = prompts
         self.route = self.decode_worker = ""  # of the prompt that answered first
-        self._id, self._placer, self._records = request_id, placer, records
-        self._running: list[_Running] = []
-        self._inbox: Outbox[tuple[_Running, pb.Output]] = Outbox()
+        self._id, self._shared, self._is_chat = request_id, shared, is_chat
+        self._runs = [
+            Run(request_id, shared, prompt.start, prompt.choices, partial(self._receive, number))
+            for number, prompt in enumerate(prompts)
+        ]
+        self._inbox: Outbox[tuple[int, Attempt, pb.Output]] = Outbox()
+        self._answered: set[int] = set()
         self._started = time.monotonic()
 
     def __enter__(self) -> "Generation":
-        try:
-            for prompt in self.prompts:
-                placement = self._placer.place(prompt.start, prompt.follows_a_reply)
-                running = _Running(prompt, placement, placement.route.decode.session())
-                running.session.start(prompt.start, partial(self._receive, running))
-                self._running.append(running)
-        except Exception as error:
-            self.__exit__(type(error), error, None)
-            raise
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        for running in self._running:
-            running.session.close(running.prompt.start.request, running.prompt.finished)
-            running.placement.release()
-        finished = all(prompt.finished for prompt in self.prompts)
+        for run, prompt in zip(self._runs, self.prompts, strict=True):
+            if run.attempt:
+                run.attempt.end(prompt.finished)
+        finished = self._finished
         log.info(
             "%s %s: %s on %s, %d prompt tokens (%d reused), %d generated, %.2f s; %s",
             self._id,
@@ -110,54 +99,74 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for prompt in self.prompts for choice in prompt.choices)
 
+    @property
+    def _finished(self) -> bool:
+        return all(prompt.finished for prompt in self.prompts)
+
     async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived each time. Raises RequestError if a worker fails it."""
-        while not all(prompt.finished for prompt in self.prompts):
+        """Yields all that has arrived each time. Raises RequestError if it cannot go on."""
+        await self._begin()
+        while not self._finished:
             deltas: list[Delta] = []
-            for running, output in await self._inbox.take():
-                if running.prompt.finished:
+            for number, attempt, output in await self._inbox.take():
+                if self.prompts[number].finished:
                     continue
                 if output.HasField("failure"):
                     if deltas:
                         yield deltas
-                    failure = output.failure
-                    raise RequestError(
-                        failure.message, status=failure.status, code=failure.code or None
-                    )
-                if delta := self._accept(running, output):
+                        deltas = []
+                    await self._runs[number].resume(attempt, output.failure)
+                elif delta := self._accept(number, attempt, output):
                     deltas.append(delta)
+            if self._finished:  # the next turn may reach another router a moment later
+                for run in self._runs:
+                    if run.attempt:
+                        await run.attempt.confirmed()
             if deltas:
                 yield deltas
 
+    async def _begin(self) -> None:
+        for run, prompt in zip(self._runs, self.prompts, strict=True):
+            turn = Turn.of(prompt.start, prompt.follows_a_reply)
+            # Nothing in a completion says whether it is a later turn. A batch is taken not to be.
+            if prompt.follows_a_reply if self._is_chat else len(self.prompts) == 1:
+                await self._shared.placer.recognise(turn)
+            await run.begin(turn)
+
     def _explanation(self) -> str:
-        if not self._running or not self.route:
+        if not (first := self._runs[0].attempt) or not self.route:
             return "nothing was generated"
-        first = self._running[0]
-        return first.placement.explain(first.prompt.cached_tokens)
+        return first.placement.explain(self.prompts[0].cached_tokens)
 
-    def _receive(self, running: _Running, output: pb.Output) -> None:
-        running.placement.prompt_computed(output.pull_failed)
-        self._inbox.put((running, output))
+    def _receive(self, number: int, attempt: Attempt, output: pb.Output) -> None:
+        self._inbox.put((number, attempt, output))
+        if len(self._inbox) > _MOST_UNREAD:
+            attempt.interrupt(PAUSED)
 
-    def _accept(self, running: _Running, output: pb.Output) -> Delta | None:
-        prompt, choice = running.prompt, running.prompt.choices[output.choice]
+    def _accept(self, number: int, attempt: Attempt, output: pb.Output) -> Delta | None:
+        prompt = self.prompts[number]
+        choice = prompt.choices[output.choice]
         if choice.finish:  # a stop string ended it, and the worker had not heard yet
             return None
         if not self.route:
-            self.route = "remote" if output.remote else "local"
-            self.decode_worker = running.session.worker_id
+            self.route = "remote" if output.remote and attempt.placement.route.prefill else "local"
+            self.decode_worker = attempt.worker_id
         prompt.logprobs += output.prompt_logprobs
-        prompt.cached_tokens = output.cached_tokens
+        # A token that any attempt computed was not cached.
+        most = prompt.cached_tokens if number in self._answered else len(prompt.tokens)
+        prompt.cached_tokens = min(output.cached_tokens, most)
+        self._answered.add(number)
         delta = choice.add(output.tokens, output.logprobs, output.finish)
         if delta.finish:
-            running.placement.finish(prompt.tokens, choice.tokens)
+            note = attempt.placement.finish(prompt.tokens, choice.tokens)
             end = prompt.end_turn(choice)
-            close = pb.Close(
-                request=output.request,
-                choice=output.choice,
-                accepted=len(choice.tokens),
-                tools=end.tools,
-                records=self._records.keep(end.records),
+            records = [note, *self._shared.records.keep(end.records)]
+            attempt.close_choice(
+                pb.Close(
+                    choice=output.choice,
+                    accepted=len(choice.tokens),
+                    tools=end.tools,
+                    records=records,
+                )
             )
-            running.session.close_choice(close)
         return delta

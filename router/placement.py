@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..wire import worker_pb2 as pb
-from ..wire.pages import extend_chain
+from ..wire.pages import PAGE_TOKENS, extend_chain
 from .forecast import Forecast
 from .link import Link
 from .turns import Turn, Turns
@@ -14,7 +14,7 @@ from .turns import Turn, Turns
 class Route:
     decode: Link
     prefill: Link | None
-    history: Link | None  # where the prefill worker pulls from
+    history: Link | None  # where the worker that computes the prompt pulls from
     chain: list[bytes]  # hashed for this decode worker's KV format
     local: Forecast
     remote: Forecast | None
@@ -29,16 +29,18 @@ class Placement:
 
     def __init__(self, route: Route, start: pb.Start, turn: Turn, turns: Turns) -> None:
         self.route = route
+        self.is_later = turn.is_later
         self._turn, self._turns = turn, turns
-        self._streams = (start.choices, len(start.prompt))
+        self._streams = (len(start.resumed) or start.choices, len(turn.prompt))
         # A link gets a new cache view when it reconnects; what is expected here leaves the old one.
         computing = route.prefill or route.decode
         self._decode_load, self._prompt_load = route.decode.load, computing.load
         self._caches = {route.decode.cache, computing.cache}
         self._computing, self._pull_failed = True, False
         self._prefill_id = route.prefill.report.id if route.prefill else ""
-        start.prefill_address = route.prefill.address if route.prefill else ""
-        start.history_address = route.history.address if route.history else ""
+        # A decode worker lends its cache by the same call as a prefill worker.
+        lenders = [link.address for link in (route.prefill, route.history) if link]
+        start.prefill_address, start.history_address = [*lenders, "", ""][:2]
         self._decode_load.add_streams(*self._streams)
         self._prompt_load.add_prompt(route.forecast.compute)
         for cache in self._caches:
@@ -53,11 +55,15 @@ class Placement:
             for cache in self._caches:
                 cache.expect(self.route.chain, finished=True)
 
-    def finish(self, prompt: Sequence[int], reply: Sequence[int]) -> None:
-        """Index a finished choice. Its last token was sampled but never computed."""
-        tokens = [*prompt, *reply[:-1]]
-        self.route.decode.cache.expect(extend_chain(list(self.route.chain), tokens), finished=True)
-        self._turns.finish(self._turn, tokens, len(reply), self.route.decode.report.id)
+    def finish(self, prompt: Sequence[int], reply: Sequence[int]) -> pb.Record:
+        """Index a finished choice. Returns the note that tells other routers of it."""
+        tokens = [*prompt, *reply[:-1]]  # the last was sampled but never computed
+        # A resumed turn's chains run on into the reply of one choice, which may be another.
+        shared = len(prompt) // PAGE_TOKENS + 1
+        decode = self.route.decode
+        decode.cache.expect(extend_chain(self.route.chain[:shared], tokens), finished=True)
+        chain = extend_chain(self._turn.own_chain[:shared], tokens)
+        return self._turns.finish(chain, tokens, len(reply), decode.report.id)
 
     def release(self) -> None:
         if self._computing:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..wire import worker_pb2 as pb
-from ..wire.errors import RequestError
 from ..wire.pages import format_difference
 from ..wire.settings import RouterSettings
 from . import forecast
-from .cluster import Cluster
+from .cluster import Cluster, NoDecodeWorker
 from .link import Link
 from .placement import Placement, Route
 from .turns import Turn, Turns
@@ -28,38 +27,52 @@ class Placer:
         self._cluster, self._settings = cluster, settings
         self._turns = Turns()
 
-    def place(self, start: pb.Start, follows_a_reply: bool) -> Placement:
-        """Fills in the addresses of `start`."""
+    async def recognise(self, turn: Turn) -> None:
+        """Before `place`, for a prompt that may continue what another router served."""
+        if decoders := self._cluster.lending_decoders():
+            await self._turns.learn(turn, decoders)
+
+    def place(self, start: pb.Start, turn: Turn, use_prefill: bool = True) -> Placement:
+        """Fills in the addresses of `start`. Raises NoDecodeWorker."""
         decoders = self._cluster.ready_decoders()
         sampling, longest = start.sampling, len(start.prompt) + start.sampling.max_tokens
         if start.flexible:  # it is all that the roomiest worker allows, and half of that will do
             longest -= min(sampling.max_tokens // 2, sampling.max_tokens - sampling.min_tokens)
+        for resumed in start.resumed:
+            if resumed.generated:
+                longest = max(longest, len(start.prompt) + len(resumed.generated) + 1)
         fitting = [link for link in decoders if link.report.max_model_len >= longest]
         if not fitting:
-            message = f"no ready decode worker holds {longest} tokens"
-            raise RequestError(message, status=503, code="no_decode_worker")
-        turn = self._turns.begin(start, follows_a_reply, decoders)
+            raise NoDecodeWorker(f"no ready decode worker holds {longest} tokens")
+        lenders = self._cluster.lending_decoders()
+        self._turns.begin(turn, lenders)
         holder = max(fitting, key=turn.held)
+        # It may be draining, or too small for the turn, and still have the history.
+        lender = max([holder, *lenders], key=turn.held) if turn.is_later else holder
         # Logprobs of the prompt need its logits, which only decode workers make.
-        prefills = [] if start.sampling.prompt_logprobs else self._cluster.prefill
-        routes = (self._route(turn, link, holder, prefills) for link in fitting)
+        prefills = self._cluster.prefill if use_prefill and not sampling.prompt_logprobs else []
+        routes = (self._route(turn, link, holder, lender, prefills) for link in fitting)
         best = min(filter(None, routes), key=lambda route: self._cost(turn, route, holder))
         room = best.decode.report.max_model_len - len(start.prompt)
         sampling.max_tokens = min(sampling.max_tokens, room)
         return Placement(best, start, turn, self._turns)
 
-    def _route(self, turn: Turn, decode: Link, holder: Link, prefills: list[Link]) -> Route | None:
-        held, length = turn.held(decode), len(turn.prompt)
+    def _route(
+        self, turn: Turn, decode: Link, holder: Link, lender: Link, prefills: list[Link]
+    ) -> Route | None:
+        # History on a worker that cannot take the turn is pulled straight from it.
+        borrows = lender is not holder and lender.report.format == decode.report.format
+        held, length = turn.held(lender if borrows else decode), len(turn.prompt)
         local = forecast.local(decode, held, length, self._turns.reply_tokens)
-        here = Route(decode, None, None, turn.chain(decode), local, None)
-        source = holder if turn.is_later and held < turn.held(holder) else decode
+        here = Route(decode, None, lender if borrows else None, turn.chain(decode), local, None)
+        source = lender if turn.is_later and turn.held(decode) < turn.held(lender) else decode
         remotes = [
             _through(here, turn, prefill, source)
             for prefill in prefills
             if _can_serve(prefill, decode, length)
         ]
         there = min(remotes, key=_remote_cost, default=None)
-        if _moves(turn, decode, holder):
+        if _moves(turn, decode, holder) and not borrows:
             # Only with its history: no token is computed twice for the sake of balance.
             if there is None or there.prefill is None or self._settings.routing == "local":
                 return None

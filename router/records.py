@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from ..wire import worker_pb2 as pb
 from ..wire.record_store import MAX_RECORD_BYTES, RecordStore
 from .cluster import Cluster
+from .link import Link
 
 _RECALL_SECONDS = 1.0
 
@@ -29,11 +30,21 @@ class Records:
         """Those that this router or any decode worker still has. It never fails."""
         found = self._own.get(keys)
         if missing := [key for key in keys if key not in found]:
-            wanted = pb.RecordKeys(keys=missing)
-            ready = (link for link in self._cluster.decode if link.ready)
-            recalls = (link.client.recall(wanted, _RECALL_SECONDS) for link in ready)
-            for answer in await asyncio.gather(*recalls, return_exceptions=True):
-                if isinstance(answer, pb.Records):
-                    self._own.put(answer.records)
-                    found |= {record.key: record.value for record in answer.records}
+            links = [link for link in self._cluster.decode if link.connected]
+            records = [record for _, record in await recall(links, missing)]
+            self._own.put(records)
+            found |= {record.key: record.value for record in records}
         return found
+
+
+async def recall(links: Sequence[Link], keys: Sequence[bytes]) -> list[tuple[Link, pb.Record]]:
+    """What these workers have. One that fails or is slow has nothing."""
+    wanted = pb.RecordKeys(keys=keys)
+    recalls = (link.client.recall(wanted, _RECALL_SECONDS) for link in links)
+    answers = await asyncio.gather(*recalls, return_exceptions=True)
+    return [
+        (link, record)
+        for link, answer in zip(links, answers, strict=True)
+        if isinstance(answer, pb.Records)
+        for record in answer.records
+    ]

@@ -1,10 +1,13 @@
 """A router process, from loading the tokenizer to its exit."""
 
+import asyncio
+import contextlib
 import gc
 import logging
 import os
+import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import uvicorn
 
@@ -12,10 +15,11 @@ from ..wire.addresses import check_address, join_address
 from ..wire.checkpoint import Checkpoint
 from ..wire.errors import StartupError
 from ..wire.settings import CommonSettings, PoolAddresses, RouterSettings
+from .admission import Admission
 from .api.app import create_app
 from .cluster import Cluster
+from .connection import connection_class
 from .model import Model
-from .placer import Placer
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +29,39 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, cluster: Cluster) -> None:
+    """It goes on listening while it drains, so that probes get an answer."""
+
+    def __init__(
+        self, config: uvicorn.Config, cluster: Cluster, admission: Admission, drain_seconds: float
+    ) -> None:
         super().__init__(config)
-        self._cluster = cluster
+        self._cluster, self._admission, self._drain_seconds = cluster, admission, drain_seconds
+        self._draining: asyncio.Task[None] | None = None
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        yield
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Clients get an error of ours, before uvicorn would cut them off."""
-        self._cluster.fail_requests("the router is stopping")
+        self._cluster.stop()
         await super().shutdown(sockets)
+
+    def _on_signal(self, number: int) -> None:
+        self._admission.draining = True
+        if number == signal.SIGTERM and self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
+        else:
+            self.should_exit = True
+
+    async def _drain(self) -> None:
+        if active := self._admission.active:
+            log.info("stopping once %d requests have finished", active)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._admission.until_idle(), self._drain_seconds)
+        self.should_exit = True
 
 
 async def run_router(
@@ -42,7 +71,7 @@ async def run_router(
     addresses: PoolAddresses,
     on_listening: Callable[[str], None],
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT, or until SIGTERM and the drain that follows it."""
     if not addresses.decode_at:
         raise StartupError("the router needs at least one --decode-at HOST:PORT")
     for flag, given in (
@@ -54,11 +83,11 @@ async def run_router(
     # Prompts are tokenized one at a time, so the tokenizer's thread pool would only take memory.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model), settings)
-    cluster = Cluster(addresses, model.config_digest)
-    placer = Placer(cluster, settings)
+    cluster = Cluster(addresses, model.config_digest, settings, common.drain_seconds)
+    admission = Admission(settings, lambda: sum(link.ready for link in cluster.decode))
     config = uvicorn.Config(
-        create_app(model, cluster, placer, settings.api_key, common.max_model_len),
-        http="httptools",
+        create_app(model, cluster, admission, settings, common.max_model_len),
+        http=connection_class(settings.send_timeout_seconds),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -70,8 +99,8 @@ async def run_router(
     )
     config.load()
     gc.freeze()
-    async with cluster.watching():
+    async with cluster.membership.following():
         address = join_address(common.host, listener.getsockname()[1])
         log.info("listens on http://%s", address)
         on_listening(address)
-        await _Server(config, cluster).serve([listener])
+        await _Server(config, cluster, admission, common.drain_seconds).serve([listener])

@@ -11,6 +11,10 @@ from ..wire.outbox import Outbox
 
 Receiver = Callable[[pb.Output], None]
 
+# The codes of failures after which a request can go on elsewhere. Only a loss may be its own doing.
+LOST, DRAINING = "worker_lost", "draining"
+_FINISH_SECONDS = 1.0
+
 
 class Session:
     def __init__(
@@ -21,8 +25,12 @@ class Session:
         self._call, self._on_lost = call, on_lost
         self._numbers = itertools.count()
         self._receivers: dict[int, Receiver] = {}
-        self._outbox: Outbox[pb.Command] = Outbox()
+        self._outbox: Outbox[pb.Command | None] = Outbox()  # None is the last
         self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._receivers)
 
     def start(self, start: pb.Start, receiver: Receiver) -> None:
         """Sets `start.request`. Every request that is started must be closed."""
@@ -37,14 +45,22 @@ class Session:
         if self._receivers.pop(request, None) and not finished:
             self._outbox.put(pb.Command(cancel=pb.Cancel(request=request)))
 
-    def end(self, problem: str) -> None:
+    async def finish(self) -> None:
+        """End the call once the worker has read what is still to be sent."""
+        if not self.ended:
+            self._on_lost = lambda problem: None
+            self._outbox.put(None)
+            await asyncio.wait(self._tasks, timeout=_FINISH_SECONDS)
+            self.end("the router has left it", DRAINING)
+
+    def end(self, problem: str, code: str) -> None:
         """Fail every open request."""
         self.ended = True
         for task in self._tasks:
             task.cancel()
         self._call.cancel()
         message = f"the decode worker {self.worker_id} was lost: {problem}"
-        failure = pb.Failure(status=503, code="worker_lost", message=message)
+        failure = pb.Failure(status=503, code=code, message=message)
         receivers, self._receivers = self._receivers, {}
         for request, receiver in receivers.items():
             receiver(pb.Output(request=request, failure=failure))
@@ -63,4 +79,8 @@ class Session:
     async def _write(self) -> None:
         with contextlib.suppress(*rpc.CALL_ERRORS):  # `_read` sees the same failure
             while True:
-                await self._call.write(pb.Commands(commands=await self._outbox.take()))
+                commands = await self._outbox.take()
+                await self._call.write(pb.Commands(commands=filter(None, commands)))
+                if any(command is None for command in commands):
+                    await self._call.done_writing()
+                    return

@@ -1,4 +1,4 @@
-"""The turns that this router has finished, to know a later turn when it comes."""
+"""Finished turns, to know a later turn when it comes. Other routers' are learned from notes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, extend_chain, root_hash
 from ..wire.turn_table import TurnTable
 from .link import Link
+from .turn_notes import TurnNotes
 
 _MAX_TURNS = 65536
 # The TPOT term spreads an append over a reply of typical length. Much shorter replies would make
@@ -30,6 +31,12 @@ class Turn:
     def is_later(self) -> bool:
         return self.follows_a_reply or self.known > 0
 
+    @classmethod
+    def of(cls, start: pb.Start, follows_a_reply: bool) -> "Turn":
+        """A resumed request is placed by the choice that runs first, with its reply so far."""
+        reply = start.resumed[0].generated if start.resumed else ()
+        return cls([*start.prompt, *reply], start.cache_salt, follows_a_reply or bool(reply))
+
     def chain(self, link: Link) -> list[bytes]:
         root = root_hash(link.report.format, self.cache_salt)
         if root not in self._chains:
@@ -42,6 +49,9 @@ class Turn:
             self._held[link] = self._find_held(link) if link.report.prefix_caching else 0
         return self._held[link]
 
+    def forget_held(self) -> None:
+        self._held.clear()
+
     def _find_held(self, link: Link) -> int:
         held = link.cache.held(self.chain(link))
         if link.report.id == self.worker_id and held > self.known - PAGE_TOKENS:
@@ -52,21 +62,38 @@ class Turn:
 class Turns:
     def __init__(self) -> None:
         self._table: TurnTable[str] = TurnTable(_MAX_TURNS)
+        self._notes = TurnNotes(_MAX_TURNS)
+        self._other_routers = False
         self._mean_reply = float(_LONGEST_REPLY) / 2
 
     @property
     def reply_tokens(self) -> float:
         return min(max(self._mean_reply, _SHORTEST_REPLY), _LONGEST_REPLY)
 
-    def begin(self, start: pb.Start, follows_a_reply: bool, decoders: Sequence[Link]) -> Turn:
-        turn = Turn(list(start.prompt), start.cache_salt, follows_a_reply)
+    async def learn(self, turn: Turn, decoders: Sequence[Link]) -> None:
+        """Ask the workers for a turn that another router finished, and that this one continues."""
+        chain = turn.chain(decoders[0])
+        self._claim(turn, chain)
+        if turn.known and not self._other_routers:
+            return
+        if found := await self._notes.find(chain, turn.prompt, decoders):
+            self._other_routers = True
+            turn.known, turn.worker_id = max(found, (turn.known, turn.worker_id))
+
+    def begin(self, turn: Turn, decoders: Sequence[Link]) -> None:
         # Nearly always every worker has one format, and this is the only chain that is hashed.
         turn.own_chain = turn.chain(decoders[0])
-        if found := self._table.take(turn.own_chain, turn.prompt):
-            turn.known, turn.worker_id = found
-            turn.still_held = any(turn.held(link) >= turn.known for link in decoders)
-        return turn
+        turn.forget_held()
+        self._claim(turn, turn.own_chain)
+        turn.still_held = any(turn.held(link) >= turn.known > 0 for link in decoders)
 
-    def finish(self, turn: Turn, tokens: Sequence[int], reply_tokens: int, worker_id: str) -> None:
+    def _claim(self, turn: Turn, chain: Sequence[bytes]) -> None:
+        if not turn.known and (found := self._table.take(chain, turn.prompt)):
+            turn.known, turn.worker_id = found
+
+    def finish(
+        self, chain: Sequence[bytes], tokens: Sequence[int], reply_tokens: int, worker_id: str
+    ) -> pb.Record:
         self._mean_reply += (reply_tokens - self._mean_reply) / 16
-        self._table.put(extend_chain(list(turn.own_chain), tokens), tokens, len(tokens), worker_id)
+        self._table.put(chain, tokens, len(tokens), worker_id)
+        return self._notes.write(chain, tokens)

@@ -13,6 +13,9 @@ class Outbox(Generic[_Item]):
         self._items: list[_Item] = []
         self._filled = asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._items)
+
     def put(self, item: _Item) -> None:
         self._items.append(item)
         self._filled.set()

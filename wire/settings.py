@@ -77,6 +77,22 @@ class RouterSettings:
     tool_call_parser: Literal["auto", "granite", "hermes", "llama3_json", "mistral"] = _flag(
         "auto", "How the model writes tool calls. Default: judged from its template."
     )
+    worker_timeout_seconds: float = _flag(
+        5.0, "A worker that is silent for this long counts as lost.", min=2, max=1e6
+    )
+    worker_wait_seconds: float = _flag(
+        60.0, "How long a request waits when no decode worker is ready.", min=0, max=1e6
+    )
+    max_retries: int = _flag(3, "How often a request is resumed after losing its worker.", min=0)
+    max_queue_seconds: float = _flag(
+        10.0, "Answer 429 while a long queue would take longer than this to clear.", min=0, max=1e6
+    )
+    max_concurrent_requests: int = _flag(
+        4096, "Answer 429 beyond this many requests, queued or running.", min=1
+    )
+    send_timeout_seconds: float = _flag(
+        60.0, "Hang up on a client that reads nothing for this long.", min=0.1, max=1e6
+    )
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():  # as from an unset variable

@@ -218,7 +218,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible")
+    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +228,7 @@ class Start(_message.Message):
     HISTORY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     FLEXIBLE_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -237,7 +238,16 @@ class Start(_message.Message):
     history_address: str
     grammar: Grammar
     flexible: bool
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ...) -> None: ...
+    resumed: _containers.RepeatedCompositeFieldContainer[Resumed]
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ...) -> None: ...
+
+class Resumed(_message.Message):
+    __slots__ = ("choice", "generated")
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
+    choice: int
+    generated: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, choice: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Grammar(_message.Message):
     __slots__ = ("source", "end_token")
@@ -314,7 +324,7 @@ class Failure(_message.Message):
     def __init__(self, status: _Optional[int] = ..., code: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("request", "choice", "tokens", "logprobs", "prompt_logprobs", "finish", "cached_tokens", "remote", "failure", "pull_failed")
+    __slots__ = ("request", "choice", "tokens", "logprobs", "prompt_logprobs", "finish", "cached_tokens", "remote", "failure", "pull_failed", "closed")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -325,6 +335,7 @@ class Output(_message.Message):
     REMOTE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     PULL_FAILED_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
     request: int
     choice: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -335,7 +346,8 @@ class Output(_message.Message):
     remote: bool
     failure: Failure
     pull_failed: bool
-    def __init__(self, request: _Optional[int] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., remote: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., pull_failed: _Optional[bool] = ...) -> None: ...
+    closed: bool
+    def __init__(self, request: _Optional[int] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., remote: _Optional[bool] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., pull_failed: _Optional[bool] = ..., closed: _Optional[bool] = ...) -> None: ...
 
 class LeaseRequest(_message.Message):
     __slots__ = ("open", "renew", "confirm")

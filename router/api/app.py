@@ -1,18 +1,24 @@
 """The routes."""
 
 import time
+from collections.abc import Awaitable, Callable
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 
 from ...wire.errors import RequestError
+from ...wire.settings import RouterSettings
+from ..admission import Admission
 from ..chat.turn import Turn
-from ..cluster import Cluster
+from ..cluster import Cluster, NoDecodeWorker, router_stopping
 from ..generation import Generation
 from ..model import Model
 from ..placer import Placer
 from ..records import Records
+from ..run import Shared
+from ..status import worker_statuses
 from . import schemas
 from .chat import ChatJob
 from .completions import CompletionJob
@@ -33,29 +39,33 @@ class _Api:
         self,
         model: Model,
         cluster: Cluster,
-        placer: Placer,
-        api_key: str | None,
+        admission: Admission,
+        settings: RouterSettings,
         max_model_len: int | None,
     ) -> None:
-        self._model, self._cluster, self._placer = model, cluster, placer
+        self._model, self._cluster, self._admission = model, cluster, admission
         self._records = Records(cluster)
-        self._intake, self._max_model_len = Intake(api_key), max_model_len
+        placer = Placer(cluster, settings)
+        self._shared = Shared(cluster, placer, self._records, settings.max_retries)
+        self._intake, self._max_model_len = Intake(settings.api_key), max_model_len
         self._created = int(time.time())
 
     async def chat(self, request: Request) -> Response:
-        body = self._parse(schemas.ChatBody, await self._intake.read(request))
-        job = await ChatJob.create(self._model, body, self._records.fetch, self._limit())
-        return self._reply(job)
+        body = await self._read_if_room(schemas.ChatBody, request)
+        return self._reply(partial(ChatJob.create, self._model, body, self._records.fetch))
 
     async def responses(self, request: Request) -> Response:
-        body = self._parse(ResponsesBody, await self._intake.read(request))
-        job = await ResponseJob.create(self._model, body, self._records.fetch, self._limit())
-        return self._reply(job)
+        body = await self._read_if_room(ResponsesBody, request)
+        return self._reply(partial(ResponseJob.create, self._model, body, self._records.fetch))
 
     async def completions(self, request: Request) -> Response:
-        body = self._parse(schemas.CompletionBody, await self._intake.read(request))
-        prompts = await completion_tokens(self._model, body)
-        return self._reply(CompletionJob(self._model, body, prompts, self._limit()))
+        body = await self._read_if_room(schemas.CompletionBody, request)
+
+        async def create(limit: int) -> Job:
+            prompts = await completion_tokens(self._model, body)
+            return CompletionJob(self._model, body, prompts, limit)
+
+        return self._reply(create, is_chat=False)
 
     async def tokenize(self, request: Request) -> Response:
         data = await self._intake.read(request)
@@ -99,16 +109,37 @@ class _Api:
         return json_response({"status": "ok"})
 
     async def ready(self, request: Request) -> Response:
+        if self._admission.draining:
+            raise router_stopping()
         if not self._cluster.ready:
-            raise RequestError("no decode worker is ready", status=503, code="no_decode_worker")
+            raise NoDecodeWorker("no decode worker is ready")
         return json_response({"status": "ready"})
 
     async def status(self, request: Request) -> Response:
         self._intake.authorize(request)
-        return json_response({"model": self._model.name, "workers": await self._cluster.status()})
+        return json_response(
+            {
+                "model": self._model.name,
+                "workers": await worker_statuses(self._cluster),
+                "active_requests": self._admission.active,
+                "queued_requests": self._admission.queued,
+                "refused_requests": self._admission.refused,
+                "resumed_streams": self._cluster.resumed_streams,
+            }
+        )
 
-    def _reply(self, job: Job) -> Response:
-        return Reply(job, Generation(job.id, self._placer, self._records, job.prompts))
+    async def _read_if_room(self, kind: type[_Body], request: Request) -> _Body:
+        """Overload is refused unread, yet a slow upload takes no place in the queue."""
+        self._intake.authorize(request)
+        self._admission.check()
+        return self._parse(kind, await self._intake.read(request))
+
+    def _reply(self, create: Callable[[int], Awaitable[Job]], is_chat: bool = True) -> Response:
+        async def prepare() -> tuple[Job, Generation]:
+            job = await create(await self._cluster.when_possible(self._limit))
+            return job, Generation(job.id, self._shared, job.prompts, is_chat)
+
+        return Reply(self._admission, prepare)
 
     def _limit(self) -> int:
         longest = self._cluster.longest_sequence()
@@ -140,9 +171,13 @@ class _Api:
 
 
 def create_app(
-    model: Model, cluster: Cluster, placer: Placer, api_key: str | None, max_model_len: int | None
+    model: Model,
+    cluster: Cluster,
+    admission: Admission,
+    settings: RouterSettings,
+    max_model_len: int | None,
 ) -> FastAPI:
-    api = _Api(model, cluster, placer, api_key, max_model_len)
+    api = _Api(model, cluster, admission, settings, max_model_len)
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
     for method, path, endpoint in [

@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ...wire.errors import RequestError
+from ..admission import Admission
 from ..choice import Delta
 from ..generation import Generation
 from .errors import error_response, internal_error, json_response
 from .job import Job
 
 log = logging.getLogger(__name__)
+
+_Batches = AsyncIterator[list[Delta]]
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -25,10 +28,12 @@ _STREAM_HEADERS = {
 class Reply(Response):
     """Headers wait for the first token: until then a failure can still have its own status."""
 
-    def __init__(self, job: Job, generation: Generation) -> None:
+    def __init__(
+        self, admission: Admission, prepare: Callable[[], Awaitable[tuple[Job, Generation]]]
+    ) -> None:
         super().__init__()
-        self._job, self._generation = job, generation
-        self._streaming = False
+        self._admission, self._prepare = admission, prepare
+        self._streaming: Job | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The framework would let a handler run on after its client has gone.
@@ -42,48 +47,63 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._generation as generation:
-                if self._job.stream:
-                    await self._stream(generation.deltas(), send)
-                else:
-                    response = await self._whole(generation.deltas())
-                    await response(scope, receive, send)
+            with self._admission.admitted() as on_served:
+                job, generation = await self._prepare()
+                with generation:
+                    batches = _announced(generation.deltas(), on_served)
+                    if job.stream:
+                        await self._stream(job, generation, batches, send)
+                    else:
+                        response = await _whole(job, generation, batches)
+                        await response(scope, receive, send)
             return
         except RequestError as failure:
             error = failure
         except Exception:
-            log.exception("%s failed", self._job.id)
+            log.exception("a request to %s failed", scope["path"])
             error = internal_error()
         if self._streaming:
-            await _write(send, self._job.failure_events(error), last=True)
-        else:
-            await error_response(error)(scope, receive, send)
+            await _write(send, self._streaming.failure_events(error), last=True)
+            return
+        response = error_response(error)
+        if self._admission.draining:  # so that a retry can reach another router
+            response.headers["connection"] = "close"
+        await response(scope, receive, send)
 
-    async def _whole(self, batches: AsyncIterator[list[Delta]]) -> Response:
-        job = self._job
-        merged = [Delta(choice.index) for prompt in job.prompts for choice in prompt.choices]
-        async for deltas in batches:
-            for delta in deltas:
-                merged[delta.index].merge(delta)
-        return json_response(job.whole(merged, self._generation), headers=self._headers_now())
-
-    async def _stream(self, batches: AsyncIterator[list[Delta]], send: Send) -> None:
+    async def _stream(
+        self, job: Job, generation: Generation, batches: _Batches, send: Send
+    ) -> None:
         async for deltas in batches:
             if not self._streaming:
-                headers = _STREAM_HEADERS | self._headers_now()
+                headers = _STREAM_HEADERS | _headers(job, generation)
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": encoded})
-                self._streaming = True
-            if events := self._job.events(deltas):
+                self._streaming = job
+            if events := job.events(deltas):
                 await _write(send, events)
-        await _write(send, self._job.last_events(self._generation), last=True)
+        await _write(send, job.last_events(generation), last=True)
 
-    def _headers_now(self) -> dict[str, str]:
-        return {
-            "x-request-id": self._job.id,
-            "x-warmturn-route": self._generation.route,
-            "x-warmturn-decode": self._generation.decode_worker,
-        }
+
+async def _announced(batches: _Batches, on_batch: Callable[[], None]) -> _Batches:
+    async for deltas in batches:
+        on_batch()
+        yield deltas
+
+
+async def _whole(job: Job, generation: Generation, batches: _Batches) -> Response:
+    merged = [Delta(choice.index) for prompt in job.prompts for choice in prompt.choices]
+    async for deltas in batches:
+        for delta in deltas:
+            merged[delta.index].merge(delta)
+    return json_response(job.whole(merged, generation), headers=_headers(job, generation))
+
+
+def _headers(job: Job, generation: Generation) -> dict[str, str]:
+    return {
+        "x-request-id": job.id,
+        "x-warmturn-route": generation.route,
+        "x-warmturn-decode": generation.decode_worker,
+    }
 
 
 async def _write(send: Send, data: bytes, last: bool = False) -> None:

@@ -150,7 +150,7 @@ def test_a_router_that_is_stopped_tells_its_clients(pools, tiny_model):
 
 
 def test_losing_the_decode_worker_is_an_error_and_a_restart_heals_it(worker, router, expected):
-    with worker("decode") as first, router([], [first]) as api:
+    with worker("decode") as first, router([], [first], "--worker-wait-seconds=0.2") as api:
         port = first.address.split(":")[1]
         stream = api.client.completions.create(
             model=api.model,
@@ -160,7 +160,7 @@ def test_losing_the_decode_worker_is_an_error_and_a_restart_heals_it(worker, rou
             extra_body={"ignore_eos": True},
         )
         first.process.kill()
-        with pytest.raises(openai.APIError, match="was lost"):
+        with pytest.raises(openai.APIError, match="no decode worker is ready"):
             list(stream)
         assert api.call("/v1/completions", {"prompt": "a"})[0] == 503
         with worker("decode", port=port):

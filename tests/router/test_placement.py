@@ -7,6 +7,7 @@ import pytest
 from tests.support.engines import random_tokens, sampling
 from warmturn.router import forecast
 from warmturn.router.placer import Placer
+from warmturn.router.turns import Turn
 from warmturn.router.worker_view import CacheView, LoadView
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import extend_chain, root_hash
@@ -45,13 +46,17 @@ class Worker:
 
 
 def placer(prefill, decode, **settings):
-    cluster = SimpleNamespace(prefill=prefill, ready_decoders=lambda: decode)
+    cluster = SimpleNamespace(
+        prefill=prefill,
+        ready_decoders=lambda: [worker for worker in decode if worker.ready],
+        lending_decoders=lambda: decode,
+    )
     return Placer(cluster, RouterSettings(**settings))
 
 
 def place(placer, prompt, later=False, release=True, salt=""):
     start = pb.Start(prompt=prompt, sampling=sampling(), choices=1, cache_salt=salt)
-    placement = placer.place(start, later)
+    placement = placer.place(start, Turn.of(start, later))
     placement.summary = (
         placement.route.decode.address,
         start.prefill_address,
@@ -208,7 +213,10 @@ def test_a_default_max_tokens_shrinks_to_the_chosen_worker():
         )
         for seed in range(6)
     ]
-    chosen = {(chooser.place(s, False).route.decode.address, s.sampling.max_tokens) for s in starts}
+    routes = [chooser.place(start, Turn.of(start, False)).route for start in starts]
+    chosen = {
+        (r.decode.address, s.sampling.max_tokens) for r, s in zip(routes, starts, strict=True)
+    }
     assert chosen == {("d1", 984), ("d2", 1000)}
 
 

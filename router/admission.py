@@ -1,0 +1,87 @@
+"""Decides which requests the router takes on. A request is queued until its first token."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from ..wire.errors import RequestError
+from ..wire.settings import RouterSettings
+from .cluster import router_stopping
+
+# For each decode worker. On a CPU a few long prompts can wait for minutes and be no overload.
+SHORT_QUEUE = 64
+
+
+class Admission:
+    """A long queue may hold what would leave it in `max_queue_seconds`, at the pace measured since
+    it grew long. So a burst gets in, and a lasting excess does not.
+    """
+
+    def __init__(
+        self,
+        settings: RouterSettings,
+        decoders: Callable[[], int],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.draining = False
+        self.active = self.refused = 0
+        self._seconds, self._most = settings.max_queue_seconds, settings.max_concurrent_requests
+        self._decoders, self._clock = decoders, clock
+        self._queue: set[object] = set()
+        self._last_short = clock()
+        self._served: deque[float] = deque()  # when requests left the queue, since then
+        self._idle = asyncio.Event()
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    def check(self) -> None:
+        """Raises RequestError if there is no room."""
+        if self.active >= self._most:
+            raise self._refusal(f"{self.active} requests are under way")
+        now, short = self._clock(), SHORT_QUEUE * max(self._decoders(), 1)
+        if self.queued < short:
+            self._last_short = now
+            self._served.clear()
+            return
+        window = min(now - self._last_short, self._seconds)
+        while self._served and self._served[0] < now - window:
+            self._served.popleft()
+        if self.queued * window >= (short + len(self._served)) * self._seconds:
+            raise self._refusal(f"{self.queued} requests are waiting")
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[Callable[[], None]]:
+        """Gives what to call when the request's first token has come."""
+        if self.draining:
+            raise router_stopping()
+        self.check()
+        ticket = object()
+
+        def on_served() -> None:
+            if ticket in self._queue:
+                self._queue.remove(ticket)
+                self._served.append(self._clock())
+
+        self._queue.add(ticket)
+        self.active += 1
+        self._idle.clear()
+        try:
+            yield on_served
+        finally:
+            self._queue.discard(ticket)
+            self.active -= 1
+            if not self.active:
+                self._idle.set()
+
+    async def until_idle(self) -> None:
+        if self.active:
+            await self._idle.wait()
+
+    def _refusal(self, cause: str) -> RequestError:
+        self.refused += 1
+        message = f"the server is overloaded: {cause}; retry later"
+        return RequestError(message, status=429, code="overloaded")
