@@ -4,37 +4,46 @@ import contextlib
 import json
 import secrets
 import shlex
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from ..engine.models.families import read_spec
 from ..router.model import Model
-from ..wire.addresses import join_address, listen, reserve_port
+from ..wire.addresses import join_address, listen
 from ..wire.checkpoint import Checkpoint
 from ..wire.credentials import worker_credentials
+from ..wire.group_settings import GroupSettings
 from ..wire.liveness import StallSettings
 from ..wire.security import SecuritySettings
 from ..wire.settings import (
     CommonSettings,
-    DecodeSettings,
     EngineSettings,
     PoolAddresses,
-    PoolSizes,
     RouterSettings,
 )
 from ..worker import limits, sizing
 from .children import ChildSpec
+from .ranks import worker_specs
 from .supervisor import supervise
 
 _ROUTER_BYTES = 250 << 20
 _LOOPBACK = "127.0.0.1"
 
 
+@dataclass(frozen=True)
+class Pool:
+    role: str
+    workers: int
+    group: GroupSettings
+    settings: Sequence[Any]  # those that only this role has
+
+
 def serve(
     common: CommonSettings,
-    sizes: PoolSizes,
+    pools: Sequence[Pool],
     engine: EngineSettings,
-    decode: DecodeSettings,
     router: RouterSettings,
     security: SecuritySettings,
     stall: StallSettings,
@@ -51,7 +60,7 @@ def serve(
         read_spec(checkpoint),
         engine,
         common.max_model_len,
-        workers=sizes.prefill + sizes.decode,
+        ranks=[pool.group.ep for pool in pools for _ in range(pool.workers * pool.group.ep)],
         memory=limits.available_memory() - _ROUTER_BYTES,
     )
     Model.load(checkpoint, router)
@@ -59,24 +68,23 @@ def serve(
 
     # Children get the folder, so that all load one revision and none asks the hub again.
     local = replace(common, model=str(checkpoint.folder.absolute()))
-    worker = replace(local, host=_LOOPBACK, max_model_len=size.max_model_len)
-    shared = [replace(engine, kv_tokens=size.kv_tokens), security, stall]
+    worker = replace(local, host=_LOOPBACK, port=0, max_model_len=size.max_model_len)
+    engine = replace(engine, kv_tokens=size.kv_tokens)
     name = router.served_model_name or common.model
     with contextlib.ExitStack() as reserved:
-        pools, workers = PoolAddresses(), []
-        for role, count, addresses, own in (
-            ("prefill", sizes.prefill, pools.prefill_at, []),
-            ("decode", sizes.decode, pools.decode_at, [decode]),
-        ):
-            for _ in range(count):
-                port = reserved.enter_context(reserve_port(_LOOPBACK)).getsockname()[1]
-                addresses.append(join_address(_LOOPBACK, port))
-                workers.append(ChildSpec(role, [replace(worker, port=port), *shared, *own]))
+        workers: dict[str, dict[str, ChildSpec]] = {pool.role: {} for pool in pools}
+        for pool in pools:
+            others = [security, stall, *pool.settings]
+            for _ in range(pool.workers):
+                workers[pool.role] |= worker_specs(
+                    pool.role, worker, engine, pool.group, others, reserved
+                )
+        addresses = PoolAddresses(list(workers["prefill"]), list(workers["decode"]))
         # The listener stays open here, so connections wait for a router that is restarting.
         named = replace(router, served_model_name=name)
-        front = ChildSpec("router", [local, pools, named, security], listener)
+        front = ChildSpec("router", [local, addresses, named, security], listener)
         supervise(
-            [workers, [front]],
+            [[spec for pool in workers.values() for spec in pool.values()], [front]],
             partial(_announce, common.host, listener.getsockname()[1], name, bool(router.api_key)),
             drain_seconds=common.drain_seconds,
             stall_seconds=stall.stall_seconds,

@@ -1,13 +1,14 @@
 """The `warmturn` command. Each subcommand imports what it needs, so only workers load torch."""
 
 import sys
-from functools import partial
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from ..wire.errors import StartupError
+from ..wire.group_settings import GroupSettings, OverlapSettings, PrefillRanks, RankSettings
 from ..wire.liveness import LivenessSettings, StallSettings
 from ..wire.security import SecuritySettings
 from ..wire.settings import (
@@ -56,12 +57,20 @@ def serve(
     router: RouterSettings,
     security: SecuritySettings,
     stall: StallSettings,
+    group: GroupSettings,
+    prefill_ranks: PrefillRanks,
+    overlap: OverlapSettings,
 ) -> None:
     """Run a router and its workers on this machine."""
     process.set_up("serve", common.log_level)
     from . import deployment
 
-    deployment.serve(common, sizes, engine, decode, router, security, stall)
+    prefill_group = replace(group, ep=prefill_ranks.prefill_ep or group.ep)
+    pools = [
+        deployment.Pool("prefill", sizes.prefill, prefill_group, []),
+        deployment.Pool("decode", sizes.decode, group, [decode, overlap]),
+    ]
+    deployment.serve(common, pools, engine, router, security, stall)
 
 
 @app.command(epilog=_EPILOG)
@@ -89,24 +98,13 @@ def prefill(
     engine: EngineSettings,
     security: SecuritySettings,
     liveness: LivenessSettings,
+    group: GroupSettings,
+    rank: RankSettings,
 ) -> None:
     """Run one prefill worker."""
-    process.set_up("prefill", common.log_level)
-    process.secure(security, common.host)
-    from ..prefill.service import handlers
-    from ..worker.server import run_worker
+    from . import workers
 
-    process.run(
-        run_worker(
-            "prefill",
-            handlers,
-            common,
-            engine,
-            liveness,
-            process.report_listening,
-            process.report_stalled,
-        )
-    )
+    workers.run(common, engine, security, liveness, group, rank)
 
 
 @app.command(epilog=_EPILOG)
@@ -115,27 +113,16 @@ def decode(
     common: CommonSettings,
     engine: EngineSettings,
     settings: DecodeSettings,
+    overlap: OverlapSettings,
     security: SecuritySettings,
     liveness: LivenessSettings,
+    group: GroupSettings,
+    rank: RankSettings,
 ) -> None:
     """Run one decode worker."""
-    process.set_up("decode", common.log_level)
-    process.secure(security, common.host)
-    from ..decode.service import handlers
-    from ..worker.server import run_worker
+    from . import workers
 
-    service = partial(handlers, settings)
-    process.run(
-        run_worker(
-            "decode",
-            service,
-            common,
-            engine,
-            liveness,
-            process.report_listening,
-            process.report_stalled,
-        )
-    )
+    workers.run(common, engine, security, liveness, group, rank, (settings, overlap))
 
 
 app.add_typer(bench.app, name="bench")

@@ -1,5 +1,7 @@
 """The scheduler's policies: whose prompt goes first, how much of it, and what stays pinned."""
 
+from dataclasses import dataclass
+
 from ..wire import worker_pb2 as pb
 from ..wire.costs import IDLE_BUDGET_FACTOR, append_seconds
 from .request import Request
@@ -14,14 +16,23 @@ def rank(costs: pb.Costs, request: Request, held: int) -> float:
     return request.due + _PATIENCE * append_seconds(costs, held, len(request.tokens) - held)
 
 
+@dataclass(frozen=True)
+class Company:
+    """What the other ranks of an expert-parallel worker did in the last step."""
+
+    streams: bool = False
+    prompting: int = 0  # how many of them had prompt tokens
+
+
 class StepBudget:
     """What is left of one step, in tokens and in predicted seconds."""
 
-    def __init__(self, costs: pb.Costs) -> None:
+    def __init__(self, costs: pb.Costs, company: Company) -> None:
         self._costs = costs
+        self._seconds = costs.step_budget / (1 + company.prompting)
         self._tokens = costs.max_step_tokens
         self._spent = 0.0
-        self._awaited = False  # by a stream, or by a prompt that this step completes
+        self._awaited = company.streams  # by a stream, or by a prompt that this step completes
 
     def take_stream(self) -> bool:
         self._awaited = True
@@ -32,7 +43,7 @@ class StepBudget:
         """How many of a prompt's `wanted` tokens fit."""
         wanted = max(min(wanted, self._tokens), 0)
         seconds = append_seconds(self._costs, start, wanted)
-        left = self._costs.step_budget * (1 if self._awaited else IDLE_BUDGET_FACTOR) - self._spent
+        left = self._seconds * (1 if self._awaited else IDLE_BUDGET_FACTOR) - self._spent
         if seconds <= left:
             return wanted
         fitting = int(wanted * left / seconds) if seconds else 0

@@ -38,6 +38,7 @@ class Runner:
     ) -> None:
         spec = model.spec
         self.model, self.kernels = model, kernels
+        self.shares: list[Share] = []
         self.cache = lazy_zeros((pages, *spec.page_shape), kv_dtype)
         self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
         self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
@@ -52,6 +53,7 @@ class Runner:
     def hold_experts(self, shares: Sequence[Share]) -> None:
         self._forward.cache_clear()
         self.model.hold_experts(shares)
+        self.shares = list(shares)
 
     def inputs(self, rows: slice) -> tuple[Activations, Batch]:
         ids, positions, tables = self._rows[:, rows]

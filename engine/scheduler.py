@@ -12,7 +12,7 @@ from operator import attrgetter
 from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, pages_for
 from .page_pool import PagePool
-from .policy import Retention, StepBudget, rank
+from .policy import Company, Retention, StepBudget, rank
 from .prefix_index import Match
 from .request import Event, Failed, Progress, Request, Reserved, Revoked, State
 from .step import Chunk, Plan, Result
@@ -31,6 +31,7 @@ class Scheduler:
         """`notify` is called once `plan` or `update` has left everything consistent."""
         self.pool = pool
         self.retention = Retention()
+        self.company = Company()
         self.waiting: list[Request] = []  # by rank
         self.running: list[Request] = []  # oldest first, reservations included
         self.tokens_computed = 0
@@ -68,7 +69,7 @@ class Scheduler:
         """The next step. If it has chunks, `update` must follow."""
         self._plan = Plan()
         self._grow()
-        budget, prompts = StepBudget(self._costs), []
+        budget, prompts = StepBudget(self._costs, self.company), []
         # Streams go first, so that prompts only get what they leave.
         for request in self.running:
             if request.state is State.RUNNING and request.missing > 1:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..wire import worker_pb2 as pb
+from ..wire.costs import Work
 
 Scores = pb.Logprobs
 
@@ -60,6 +61,13 @@ class Chunk:
 class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page; go first
     chunks: list[Chunk] = field(default_factory=list)
+
+    def work(self) -> Work:
+        work = Work()
+        for chunk in self.chunks:
+            scored = len(chunk.targets.tokens) if chunk.targets else 0
+            work.add(chunk.start, len(chunk.tokens), scored + (chunk.draw is not None))
+        return work
 
 
 @dataclass(slots=True)

@@ -9,23 +9,23 @@ from .link import Link
 @dataclass(frozen=True, slots=True)
 class Forecast:
     ttft: float
-    tpot: float  # the mean over the decode worker's streams, this one included
+    tpot: float  # the mean over the streams of all the decode worker's ranks, this one included
     wait: float  # the part of `ttft` that is spent behind other prompts
     compute: float  # what the prompt adds to its worker's queue
 
 
 def local(decode: Link, held: int, length: int, reply_tokens: float) -> Forecast:
     """The decode worker appends the prompt in chunks beside its streams."""
-    model, load, count = decode.report.costs, decode.load, length - held
-    if load.streams:
+    model, streams, count = decode.report.costs, group_streams(decode), length - held
+    if streams:
         compute = costs.append_seconds(model, held, count)
         steps = costs.steps_for(model, count, compute) + 0.5  # it arrives in mid-step
-        running = compute + steps * costs.stream_seconds(model, load.streams, load.context)
+        running = compute + steps * _step(decode)
     else:
         running = compute = costs.prefill_seconds(model, held, count)
     wait = _wait(decode, compute)
     # Each running stream loses the whole append once, spread over its reply.
-    slowdown = load.streams / (load.streams + 1) * compute / reply_tokens
+    slowdown = streams / (streams + 1) * compute / reply_tokens
     return Forecast(wait + running, _joined_step(decode, length) + slowdown, wait, compute)
 
 
@@ -33,14 +33,13 @@ def remote(
     decode: Link, held: int, length: int, prefill: Link, prefill_held: int, history: int
 ) -> Forecast:
     """The prefill worker pulls the first `history` tokens, if it lacks some, and computes on."""
-    model, load = decode.report.costs, decode.load
+    model = decode.report.costs
     start = max(prefill_held, history)
     compute = costs.prefill_seconds(prefill.report.costs, start, length - 1 - start)
     pulls = costs.pull_seconds(prefill.report.costs, history - prefill_held)
     pulls += costs.pull_seconds(model, length - held)
     # It meets the decode worker in mid-step twice: to reserve its pages, and to run.
-    step = costs.stream_seconds(model, load.streams, load.context)
-    step += min(load.prompt_seconds, model.step_budget)
+    step = _step(decode) + min(_prompt_seconds(decode), model.step_budget)
     wait, joined = _wait(prefill, compute), _joined_step(decode, length)
     return Forecast(wait + compute + pulls + step + joined, joined, wait, compute)
 
@@ -62,16 +61,33 @@ def lone_step(decode: Link, length: int) -> float:
     return max(costs.stream_seconds(decode.report.costs, 1, length), 1e-6)
 
 
+def group_streams(worker: Link) -> int:
+    """The streams that an append there slows: expert-parallel ranks step together."""
+    return sum(rank.load.streams for rank in worker.group)
+
+
+def _step(decode: Link, more_streams: int = 0, more_context: int = 0) -> float:
+    ranks = []
+    for rank in decode.group:
+        streams, context = rank.load.streams, rank.load.context
+        if rank is decode:
+            streams, context = streams + more_streams, context + more_context
+        ranks.append(costs.Work(streams, context, context, streams))
+    work = costs.Work.of_group(ranks)
+    return costs.step_seconds(decode.report.costs, work) if work.tokens else 0.0
+
+
 def _joined_step(decode: Link, length: int) -> float:
-    load = decode.load
-    return max(
-        costs.stream_seconds(decode.report.costs, load.streams + 1, load.context + length), 1e-6
-    )
+    return max(_step(decode, 1, length), 1e-6)
+
+
+def _prompt_seconds(worker: Link) -> float:
+    return sum(rank.load.prompt_seconds for rank in worker.group)
 
 
 def _wait(worker: Link, compute: float) -> float:
     """Shorter prompts go first, so only those and the step under way are waited for."""
     step = worker.report.costs.step_budget * (
-        1 if worker.load.streams else costs.IDLE_BUDGET_FACTOR
+        1 if group_streams(worker) else costs.IDLE_BUDGET_FACTOR
     )
-    return min(worker.load.prompt_seconds, step / 2 + worker.load.prompts * compute)
+    return min(_prompt_seconds(worker), step / 2 + worker.load.prompts * compute)

@@ -1,6 +1,7 @@
 """The cost model. Each worker fits its coefficients; it and the routers predict with them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import worker_pb2 as pb
@@ -26,6 +27,16 @@ class Work:
         self.context += start + count
         self.draws += draws
         return self
+
+    @staticmethod
+    def of_group(ranks: Sequence["Work"]) -> "Work":
+        """Ranks share the experts' work. For the rest they wait for whichever has most."""
+        return Work(
+            sum(rank.tokens for rank in ranks),
+            max(rank.attention for rank in ranks),
+            max(rank.context for rank in ranks),
+            max(rank.draws for rank in ranks),
+        )
 
     def features(self) -> tuple[float, ...]:
         first = min(self.tokens, _EXPENSIVE_TOKENS)

@@ -17,19 +17,17 @@ class Member(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Roster(_message.Message):
-    __slots__ = ("group", "epoch", "members", "store_port")
+    __slots__ = ("group", "epoch", "members")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
-    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     group: str
     epoch: int
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    store_port: int
-    def __init__(self, group: _Optional[str] = ..., epoch: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., store_port: _Optional[int] = ...) -> None: ...
+    def __init__(self, group: _Optional[str] = ..., epoch: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Presence(_message.Message):
-    __slots__ = ("member", "terms", "roster", "broken", "wanted_step", "leaving", "draining", "known")
+    __slots__ = ("member", "terms", "roster", "broken", "wanted_step", "leaving", "draining", "rendezvous", "sequence")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +35,13 @@ class Presence(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class RendezvousEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
@@ -44,7 +49,8 @@ class Presence(_message.Message):
     WANTED_STEP_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
-    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     member: Member
     terms: _containers.ScalarMap[str, str]
     roster: Roster
@@ -52,8 +58,9 @@ class Presence(_message.Message):
     wanted_step: int
     leaving: bool
     draining: bool
-    known: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., terms: _Optional[_Mapping[str, str]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., broken: _Optional[bool] = ..., wanted_step: _Optional[int] = ..., leaving: _Optional[bool] = ..., draining: _Optional[bool] = ..., known: _Optional[_Iterable[str]] = ...) -> None: ...
+    rendezvous: _containers.ScalarMap[str, bytes]
+    sequence: int
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., terms: _Optional[_Mapping[str, str]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., broken: _Optional[bool] = ..., wanted_step: _Optional[int] = ..., leaving: _Optional[bool] = ..., draining: _Optional[bool] = ..., rendezvous: _Optional[_Mapping[str, bytes]] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class TraceRequest(_message.Message):
     __slots__ = ("steps", "seconds")

@@ -70,11 +70,10 @@ class CostFit:
             seconds = _time(execute, step)
             if seconds < 0.1:  # the first run records the step and faults its memory in
                 seconds = min(seconds, _time(execute, step), _time(execute, step))
-            self._calibration.append(_row(_work(step), seconds))
+            self._calibration.append(_row(step.work(), seconds))
         self._fit()
 
-    def observe_step(self, plan: Plan, seconds: float) -> None:
-        work = _work(plan)
+    def observe_step(self, work: Work, seconds: float) -> None:
         if work.tokens == 0:
             return
         samples = self._groups.setdefault(
@@ -125,14 +124,6 @@ def _non_negative_solution(
 def _row(work: Work, seconds: float) -> _Row:
     """Scaled so that a perfect fit gives 1, which makes the fit minimise relative error."""
     return [amount / max(seconds, 1e-6) for amount in work.features()]
-
-
-def _work(plan: Plan) -> Work:
-    work = Work()
-    for chunk in plan.chunks:
-        scored = len(chunk.targets.tokens) if chunk.targets else 0
-        work.add(chunk.start, len(chunk.tokens), scored + (chunk.draw is not None))
-    return work
 
 
 def _time(execute: Callable[[Plan], object], plan: Plan) -> float:

@@ -19,6 +19,7 @@ from ..wire.errors import StartupError
 from ..wire.pages import PAGE_TOKENS
 from ..wire.settings import CommonSettings, EngineSettings
 from . import limits, sizing
+from .group.seat import Seat
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,18 @@ class Engine:
     max_model_len: int
 
 
-def load_engine(common: CommonSettings, settings: EngineSettings) -> Engine:
+def load_engine(
+    common: CommonSettings, settings: EngineSettings, seat: Seat | None = None
+) -> Engine:
     checkpoint = Checkpoint.find(common.model)
     spec = read_spec(checkpoint)
-    memory = limits.available_memory()
-    size = sizing.fit(checkpoint, spec, settings, common.max_model_len, workers=1, memory=memory)
-    kernels = load_kernels(settings.backend, settings.threads or limits.usable_cores())
+    seat = seat or Seat(rank=0, size=1, peers=[], timeout=0)
+    memory = limits.available_memory() // seat.neighbours
+    size = sizing.fit(
+        checkpoint, spec, settings, common.max_model_len, ranks=[seat.size], memory=memory
+    )
+    threads = settings.threads or max(limits.usable_cores() // seat.neighbours, 1)
+    kernels = load_kernels(settings.backend, threads)
     weights = Weights(checkpoint, settings.dtype)
     kv_dtype = sizing.kv_cache_dtype(settings)
     try:
@@ -52,8 +59,8 @@ def load_engine(common: CommonSettings, settings: EngineSettings) -> Engine:
             max_sequences=min(settings.max_num_seqs, settings.max_num_batched_tokens),
             max_length=size.max_model_len,
         )
-        if spec.mixture:
-            runner.hold_experts([home_share(spec.mixture.experts, 1, 0)])
+        if spec.experts:
+            runner.hold_experts([home_share(spec.experts, seat.size, seat.rank)])
     except MemoryError as error:
         raise StartupError(f"not enough memory to load {common.model}: {error}") from error
     pages = runner.cache.flatten(1).view(torch.uint8).numpy()

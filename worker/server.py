@@ -12,6 +12,7 @@ from ..wire import worker_pb2 as pb
 from ..wire.addresses import is_loopback, join_address, listen
 from ..wire.liveness import LivenessSettings
 from ..wire.settings import CommonSettings, EngineSettings
+from .group.seat import Seat
 from .loading import Engine, load_engine
 from .probes import serve_probes
 from .updates import send_updates
@@ -28,6 +29,7 @@ async def run_worker(
     common: CommonSettings,
     settings: EngineSettings,
     liveness: LivenessSettings,
+    seat: Seat | None,
     on_listening: Callable[[str], None],
     on_stalled: Callable[[], None],
 ) -> None:
@@ -38,23 +40,30 @@ async def run_worker(
         probes = listen(common.host, liveness.probe_port, "--probe-port")
         serve_probes(probes, lambda: worker.phase if worker else pb.STARTING)
         log.info("probes are at http://%s", join_address(common.host, probes.getsockname()[1]))
-    engine = load_engine(common, settings)
-    loaded = Worker(role, engine, is_loopback(common.host), liveness.stall_seconds)
+    engine = load_engine(common, settings, seat)
+    loaded = Worker(role, engine, is_loopback(common.host), liveness.stall_seconds, seat)
     shared = rpc.describe_handler(loaded.report) | rpc.watch_handler(partial(send_updates, loaded))
-    server = rpc.new_server(shared | service(loaded))
-    address = join_address(common.host, rpc.bind(server, join_address(common.host, common.port)))
+    rank = loaded.rank
+    server = rpc.new_server(shared | service(loaded) | (rank.handlers() if rank else {}))
+    port = rpc.bind(server, join_address(common.host, common.port))
+    address = join_address(common.host, port)
     # A full collection would otherwise walk all of torch's objects in the middle of a stream.
     gc.freeze()
 
     await server.start()
     worker = loaded
-    steps = asyncio.create_task(worker.steps.run())
-    watchdog = asyncio.create_task(worker.watchdog.run(on_stalled))
-    drained = asyncio.create_task(worker.drain.finished(common.drain_seconds))
+    drain = partial(rank.drain, worker.drain) if rank else worker.drain.finished
+    drained = asyncio.create_task(drain(common.drain_seconds))
+    duties = [worker.steps.run(), worker.watchdog.run(on_stalled)]
+    duties += (
+        [rank.run(worker.steps, common.host, port, partial(on_listening, address))] if rank else []
+    )
     _handle_signals(worker, stop=drained.cancel)
     log.info("%s listens on %s: %s", worker.id, address, _summary(engine))
-    on_listening(address)
-    ended, _ = await asyncio.wait([steps, watchdog, drained], return_when=asyncio.FIRST_COMPLETED)
+    if not rank:  # a rank says so when its group has formed
+        on_listening(address)
+    tasks = [drained, *map(asyncio.create_task, duties)]
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     await server.stop(grace=None if drained.cancelled() else _FLUSH_SECONDS)
     for task in ended:
         if not task.cancelled():

@@ -1,6 +1,7 @@
 """Fits the KV pools and the longest sequence to memory, before any weights are loaded."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..engine.models.spec import ModelSpec
@@ -32,16 +33,18 @@ def fit(
     settings: EngineSettings,
     max_model_len: int | None,
     *,
-    workers: int,
+    ranks: Sequence[int],
     memory: int,
 ) -> Size:
-    """The size for each of `workers` equal workers that share `memory` bytes."""
+    """The one size for processes that share `memory` bytes. `ranks` has each one's --ep."""
+    _check_ranks(checkpoint.name, spec, max(ranks))
     context = spec.rope.context_length
     if max_model_len and max_model_len > context:
         raise StartupError(f"--max-model-len {max_model_len} exceeds the model's {context} tokens")
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    experts = spec.mixture.experts if spec.mixture else 0
-    parameters = spec.common_parameters + experts * spec.expert_parameters
+    workers = len(ranks)
+    experts = sum(math.ceil(spec.experts / size) for size in ranks) / workers
+    parameters = spec.common_parameters + int(experts * spec.expert_parameters)
     weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
     page_bytes = math.prod(spec.page_shape) * _bytes_of(kv_cache_dtype(settings))
     room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
@@ -68,6 +71,13 @@ def fit(
     if max_model_len and max_model_len > kv_tokens:
         raise StartupError(f"--max-model-len {max_model_len} exceeds --kv-tokens {kv_tokens}")
     return Size(kv_tokens, max_model_len or min(context, kv_tokens))
+
+
+def _check_ranks(model: str, spec: ModelSpec, size: int) -> None:
+    if size > max(spec.experts, 1):
+        raise StartupError(
+            f"--ep {size} needs at least {size} experts, and {model} has {spec.experts or 'none'}"
+        )
 
 
 def _bytes_of(dtype: object) -> int:

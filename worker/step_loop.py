@@ -8,15 +8,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from ..engine.page_pool import PagePool
 from ..engine.request import Event, Request
 from ..engine.scheduler import Scheduler
-from ..engine.step import Plan, Result
+from ..engine.step import Result
 from ..wire.settings import EngineSettings
 from .cost_fit import CostFit
+from .executor import Executor
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ Listener = Callable[[Event], None]
 class StepLoop:
     def __init__(
         self,
-        execute: Callable[[Plan], list[Result]],
+        executor: Executor,
         fit: CostFit,
         pages: int,
         settings: EngineSettings,
@@ -40,7 +40,7 @@ class StepLoop:
             lambda request, event: self._listeners[request](event),
         )
         self.step_started: float | None = None  # while one is executing
-        self._execute = execute
+        self._executor = executor
         self._listeners: dict[Request, Listener] = {}
         self._changed = asyncio.Event()
 
@@ -80,20 +80,19 @@ class StepLoop:
         self._changed.set()
 
     async def run(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
-        thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         while True:
             self._changed.clear()
             plan = self.scheduler.plan()
             for watcher in self.watchers:
                 watcher.set()
-            if not plan.chunks:
+            if not plan.chunks and not self._executor.called:
                 await self._changed.wait()
                 continue
+            self.step_started = time.monotonic()
             try:
-                started = self.step_started = time.monotonic()
-                results = await loop.run_in_executor(thread, self._execute, plan)
-                self.fit.observe_step(plan, time.monotonic() - started)
+                outcome = await self._executor.execute(plan)
+                results, self.scheduler.company = outcome.results, outcome.company
+                self.fit.observe_step(outcome.work, outcome.seconds)
             except Exception as error:
                 log.exception("a step failed")
                 results = [Result(error=f"the step failed: {error}") for _ in plan.chunks]

@@ -13,6 +13,9 @@ from ..wire.errors import RequestError
 from ..wire.pages import root_hash
 from .cost_fit import CostFit
 from .drain import Drain
+from .executor import Executor
+from .group.rank import Rank
+from .group.seat import Seat
 from .loading import Engine
 from .pulls import Puller
 from .step_loop import StepLoop
@@ -22,7 +25,9 @@ _MAX_WAITING = 8192
 
 
 class Worker:
-    def __init__(self, role: str, engine: Engine, loopback: bool, stall_seconds: float) -> None:
+    def __init__(
+        self, role: str, engine: Engine, loopback: bool, stall_seconds: float, seat: Seat | None
+    ) -> None:
         # NIXL refuses a restarted peer under its old name, and its pages are gone anyway.
         self.id = f"{role}-{secrets.token_hex(4)}"
         self.role = role
@@ -30,7 +35,9 @@ class Worker:
         self.pins = pb.Pins()  # kept up by the decode service
         fit = CostFit(engine.settings, engine.format.page_bytes // engine.format.page_tokens)
         fit.calibrate(engine.runner.execute, engine.max_model_len, engine.vocabulary)
-        self.steps = StepLoop(engine.runner.execute, fit, len(engine.pages), engine.settings)
+        self.rank = Rank(engine, seat, self.id, role) if seat else None
+        executor = self.rank or Executor(engine.runner)
+        self.steps = StepLoop(executor, fit, len(engine.pages), engine.settings)
         self.transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
         self.puller = Puller(self.transport, self.steps, engine.format)
         self.watchdog = Watchdog(self.steps, stall_seconds)
@@ -42,7 +49,9 @@ class Worker:
         """Any thread may ask."""
         if self.watchdog.stalled:
             return pb.STALLED
-        return pb.DRAINING if self.drain.begun.is_set() else pb.READY
+        if self.drain.begun.is_set():
+            return pb.DRAINING
+        return pb.STARTING if self.rank and not self.rank.formed else pb.READY
 
     def root(self, cache_salt: str) -> bytes:
         """Without prefix caching each request gets its own, and so shares with no other."""
@@ -84,6 +93,9 @@ class Worker:
             costs=self.steps.fit.costs,
             pins=self.pins,
             phase=self.phase,
+            weight_bytes=self.engine.runner.model.weight_bytes,
+            roster=self.rank.own.roster if self.rank and self.rank.own.roster.epoch else None,
+            overlapped_steps=self.rank.overlapped_steps if self.rank else 0,
         )
 
     def _load(self) -> pb.Load:

@@ -40,7 +40,11 @@ class Decoder:
 
     @property
     def weight_bytes(self) -> int:
-        return self._common_bytes + sum(experts.expert_bytes for experts in self._mixtures)
+        return self._common_bytes + self.expert_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(experts.expert_bytes for experts in self._mixtures)
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
         """At first it holds none."""

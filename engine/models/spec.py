@@ -122,6 +122,10 @@ class ModelSpec:
         return self.layers, self.kv_heads, 2, PAGE_TOKENS * self.head_dim
 
     @property
+    def experts(self) -> int:
+        return self.mixture.experts if self.mixture and self.mixture.layers else 0
+
+    @property
     def expert_parameters(self) -> int:
         """Of one routed expert, over all layers."""
         return 3 * self.width * self.mixture.inner * len(self.mixture.layers) if self.mixture else 0

@@ -59,7 +59,7 @@ def observe(machine, fit, plans):
     chance = random.Random(0)
     for plan in plans:
         machine.execute(plan)
-        fit.observe_step(plan, machine.seconds(plan) * chance.uniform(0.9, 1.1))
+        fit.observe_step(plan.work(), machine.seconds(plan) * chance.uniform(0.9, 1.1))
 
 
 def test_calibration_alone_predicts(fitted):

@@ -17,7 +17,7 @@ def fit():
 
     def fit(gib, max_model_len=None, **settings):
         arguments = (checkpoint, read_spec(checkpoint), EngineSettings(**settings), max_model_len)
-        return sizing.fit(*arguments, workers=2, memory=int(gib * GIB))
+        return sizing.fit(*arguments, ranks=[1, 1], memory=int(gib * GIB))
 
     return fit
 

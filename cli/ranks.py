@@ -1,0 +1,119 @@
+"""Starts the ranks of an expert-parallel worker, or finds this process's seat among them."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..engine.models.families import read_spec
+from ..wire.addresses import check_address, is_loopback, join_address, listen, reserve_port
+from ..wire.checkpoint import Checkpoint
+from ..wire.errors import StartupError
+from ..wire.group_settings import GroupSettings, RankSettings
+from ..wire.liveness import LivenessSettings
+from ..wire.settings import CommonSettings, EngineSettings
+from ..worker import limits, sizing
+from ..worker.group.seat import Seat
+from .children import ChildSpec
+from .supervisor import supervise
+
+log = logging.getLogger(__name__)
+
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def worker_specs(
+    role: str,
+    common: CommonSettings,
+    engine: EngineSettings,
+    group: GroupSettings,
+    others: Sequence[Any],
+    reserved: contextlib.ExitStack,
+) -> dict[str, ChildSpec]:
+    """One worker's processes on this machine, by address. Rank 0 takes `common.port`."""
+    wanted = [common.port] + [0] * (group.ep - 1)
+    ports = [reserved.enter_context(reserve_port(common.host, p)).getsockname()[1] for p in wanted]
+    addresses = [join_address(_WILDCARDS.get(common.host, common.host), port) for port in ports]
+    # Ranks compute at the same moments, so they cannot lend each other cores.
+    engine = replace(engine, threads=engine.threads or max(limits.usable_cores() // group.ep, 1))
+    return {
+        address: ChildSpec(
+            role,
+            [replace(common, port=port), engine, *others]
+            + ([group, RankSettings(rank, addresses)] if group.ep > 1 else []),
+        )
+        for rank, (address, port) in enumerate(zip(addresses, ports, strict=True))
+    }
+
+
+def supervise_ranks(
+    role: str,
+    common: CommonSettings,
+    engine: EngineSettings,
+    group: GroupSettings,
+    liveness: LivenessSettings,
+    others: Sequence[Any],
+) -> None:
+    """Run all ranks here, until SIGINT or SIGTERM."""
+    listen(common.host, common.port).close()
+    checkpoint = Checkpoint.find(common.model)
+    size = sizing.fit(
+        checkpoint,
+        read_spec(checkpoint),
+        engine,
+        common.max_model_len,
+        ranks=[group.ep] * group.ep,
+        memory=limits.available_memory(),
+    )
+    checkpoint.weight_files()
+    common = replace(
+        common, model=str(checkpoint.folder.absolute()), max_model_len=size.max_model_len
+    )
+    engine = replace(engine, kv_tokens=size.kv_tokens)
+    with contextlib.ExitStack() as reserved:
+        specs = list(worker_specs(role, common, engine, group, others, reserved).values())
+        probed = [liveness] + [replace(liveness, probe_port=None)] * (group.ep - 1)
+        specs = [
+            replace(spec, settings=[*spec.settings, own])
+            for spec, own in zip(specs, probed, strict=True)
+        ]
+        supervise(
+            [specs],
+            lambda: log.info("all %d ranks are ready", group.ep),
+            drain_seconds=common.drain_seconds,
+            stall_seconds=liveness.stall_seconds,
+        )
+
+
+def find_seat(common: CommonSettings, group: GroupSettings, given: RankSettings) -> Seat | None:
+    """None if this process is not one rank of several. Flags win over torchrun's variables."""
+    rank, peers, local_rank, neighbours = given.ep_rank, given.ep_peer, 0, 1
+    if rank is None and "TORCHELASTIC_RUN_ID" in os.environ:
+        if (size := _variable("WORLD_SIZE")) != group.ep:
+            raise StartupError(f"torchrun started {size} processes, so give --ep {size}")
+        rank, local_rank = _variable("RANK"), _variable("LOCAL_RANK")
+        neighbours = _variable("LOCAL_WORLD_SIZE")
+        if not peers and size > 1:
+            if common.port == 0:
+                raise StartupError("under torchrun the ranks meet at --port, so it cannot be 0")
+            host = common.host if is_loopback(common.host) else os.environ["MASTER_ADDR"]
+            peers = [join_address(host, common.port)]
+    if rank is None and peers:
+        raise StartupError("--ep-peer needs --ep-rank")
+    if rank is not None and rank >= group.ep:
+        raise StartupError(f"--ep-rank {rank} needs an --ep of more than {rank}, not {group.ep}")
+    if rank is None or group.ep == 1:
+        return None
+    if not peers and (rank > 0 or common.host in _WILDCARDS):
+        raise StartupError("--ep-rank needs --ep-peer HOST:PORT, the address of rank 0")
+    for peer in peers:
+        check_address(peer, "--ep-peer")
+    return Seat(rank, group.ep, peers, group.ep_timeout, neighbours, leads_host=local_rank == 0)
+
+
+def _variable(name: str) -> int:
+    if not (value := os.environ.get(name, "")).isdecimal():
+        raise StartupError(f"under torchrun, {name} must be a number, not '{value}'")
+    return int(value)

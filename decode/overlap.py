@@ -1,0 +1,95 @@
+"""When an expert-parallel decode worker splits a step into two overlapping halves."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from statistics import median
+
+from ..engine.experts.lockstep import Splitting, Timing
+from ..wire.costs import Work
+from ..wire.group_settings import Overlap
+from ..worker.worker import Worker
+
+_SAMPLES = 3
+_WORTH_TRYING = 0.9  # of the unsplit time, if the lanes overlapped perfectly
+_CLEARLY_SLOWER = 1.5
+_MARGIN = 0.98
+_DRIFT = 0.12  # in communication's share of a step
+# Trials are spaced to cost about this share of the time.
+_TRIAL_COST = 0.02
+_SHORTEST_REST, _LONGEST_REST = 24, 1000
+
+
+def install(mode: Overlap, worker: Worker) -> None:
+    if worker.rank:
+        worker.rank.splitting = {"off": Splitting, "on": Always, "auto": Measured}[mode]
+        worker.rank.own.terms["--overlap"] = mode
+
+
+class Always(Splitting):
+    def splits(self, work: Work) -> bool:
+        return True
+
+
+@dataclass
+class _Size:
+    """What is known of steps of about one size. Timings are per token."""
+
+    split: bool = False
+    recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    trial: list[float] | None = None  # totals in the other mode, while that is being tried
+    rest: int = 0  # steps until the next trial
+    compared_at: float = 0.0  # communication's share at the last trial
+
+    @property
+    def communication_share(self) -> float:
+        return median(step.communication / step.total for step in self.recent)
+
+    def observe(self, timing: Timing) -> None:
+        if self.trial is not None:
+            self.trial.append(timing.total)
+            self._judge(self.trial)
+            return
+        self.recent.append(timing)
+        self.rest -= 1
+        if len(self.recent) < _SAMPLES:
+            return
+        if math.isnan(self.compared_at):
+            self.compared_at = self.communication_share
+        due = self.rest <= 0 or abs(self.communication_share - self.compared_at) > _DRIFT
+        ideal = median(max(step.compute, step.communication) / step.total for step in self.recent)
+        if due and (self.split or ideal < _WORTH_TRYING):
+            self.trial = []
+
+    def _judge(self, trial: list[float]) -> None:
+        ratio = median(trial) / median(step.total for step in self.recent)
+        if len(trial) < _SAMPLES and min(trial) < _CLEARLY_SLOWER * self.recent[-1].total:
+            return
+        loss = max(ratio, 1 / ratio) - 1
+        self.rest = min(max(int(_SAMPLES * loss / _TRIAL_COST), _SHORTEST_REST), _LONGEST_REST)
+        self.split ^= ratio < _MARGIN
+        self.trial, self.compared_at = None, math.nan
+        self.recent.clear()
+
+
+class Measured(Splitting):
+    """With compute C and communication X, a split pays if max(2 C(half), 2 X(half)) < C + X.
+
+    Each half reads the weights again, so C(half) cannot be derived from C. Where the measured C
+    and X leave room for a gain, the halves are therefore timed too, in a short trial.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: defaultdict[tuple[int, bool], _Size] = defaultdict(_Size)
+
+    def splits(self, work: Work) -> bool:
+        size = self._size(work)
+        return size.split != (size.trial is not None)
+
+    def observe(self, work: Work, split: bool, timing: Timing) -> None:
+        seconds = (max(timing.total, 1e-6), timing.compute, timing.communication)
+        self._size(work).observe(Timing(*(value / work.tokens for value in seconds)))
+
+    def _size(self, work: Work) -> _Size:
+        """Half-octaves, with steps that are mostly one prompt's tokens apart from the streams'."""
+        return self._sizes[(work.tokens**2).bit_length(), work.context > work.attention / 4]

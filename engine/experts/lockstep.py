@@ -1,0 +1,130 @@
+"""One epoch's steps. Before each, the ranks swap a few integers and reach the same decisions."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ...wire.costs import Work
+from ..models.mixture import Share
+from ..policy import Company
+from ..runner import Runner
+from ..step import Plan, Result
+from .dispatch import Dispatch
+from .lane import Lane
+from .schedule import Schedule
+from .timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of the layers of one step, in seconds."""
+
+    total: float
+    compute: float
+    communication: float
+
+
+class Splitting:
+    """Decides whether a step runs as two halves. This one never splits.
+
+    Each rank has its own, and tells it the same things. It must use no clock or chance.
+    """
+
+    def splits(self, work: Work) -> bool:
+        return False
+
+    def observe(self, work: Work, split: bool, timing: Timing) -> None:
+        pass
+
+
+class _Part(NamedTuple):
+    """A rank's part in a step, and the microseconds of its last."""
+
+    tokens: int
+    attention: int
+    context: int
+    draws: int
+    prompts: int
+    total: int
+    compute: int
+    communication: int
+
+
+class Lockstep:
+    def __init__(
+        self,
+        runner: Runner,
+        lane: Lane,
+        shares: Mapping[int, Sequence[Share]],
+        rank: int,
+        splitting: Splitting,
+        timeline: Timeline,
+    ) -> None:
+        """`shares` is by rank, in order. The runner must hold this rank's."""
+        self.steps = 0
+        # Of the last step:
+        self.work = Work()
+        self.company = Company()
+        self.split = False
+        self._runner, self._lane, self._splitting = runner, lane, splitting
+        self._timeline, self._layer_seconds = timeline, 0.0
+        self._size, self._place = len(shares), list(shares).index(rank)
+        owners = {
+            expert: place
+            for place, held in enumerate(shares.values())
+            for share in held
+            for expert in share
+        }
+        places = np.array([owners[expert] for expert in range(len(owners))])
+        self.dispatches = (
+            Dispatch(places, self._place, self._size),
+            Dispatch(places, self._place, self._size),
+        )
+        self._schedule = Schedule(runner, lane, self.dispatches, timeline)
+
+    def execute(self, plan: Plan) -> list[Result]:
+        """Raises GroupBroken."""
+        parts = self._swap(plan)
+        if self.work.tokens:
+            # The rank that waited least for the others has seen most nearly the link alone.
+            timing = Timing(
+                max(part.total for part in parts) / 1e6,
+                max(part.compute for part in parts) / 1e6,
+                min(part.communication for part in parts) / 1e6,
+            )
+            self._splitting.observe(self.work, self.split, timing)
+        self.steps += 1
+        self.work = Work.of_group([Work(*part[:4]) for part in parts])
+        others = parts[: self._place] + parts[self._place + 1 :]
+        self.company = Company(
+            streams=any(part.draws for part in others),
+            prompting=sum(part.prompts > 0 for part in others),
+        )
+        self.split = self._size > 1 and self.work.tokens > 0 and self._splitting.splits(self.work)
+        if not self.work.tokens:
+            return self._runner.execute(plan)
+        tokens = "+".join(str(part.tokens) for part in parts)
+        with self._timeline.span("step", f"step of {tokens} tokens"):
+            return self._runner.execute(plan, self._run_layers)
+
+    def _swap(self, plan: Plan) -> list[_Part]:
+        work, busy = plan.work(), self._timeline.busy
+        sizes = (work.tokens, int(work.attention), int(work.context), work.draws)
+        prompts = sum(len(chunk.tokens) > 1 for chunk in plan.chunks)
+        seconds = (self._layer_seconds, busy["compute"], busy["communication"])
+        own = _Part(*sizes, prompts, *(int(value * 1e6) for value in seconds))
+        busy.clear()
+        swapping = self._lane.start(lambda collectives: collectives.swap([own] * self._size))
+        return [_Part(*part) for part in self._lane.wait(swapping)]
+
+    def _run_layers(self, rows: int, kv_only: bool) -> None:
+        start = time.perf_counter()
+        if self._size > 1:
+            self._schedule.run(rows, self.work.draws == 0, self.split)
+        else:
+            with self._timeline.span("compute", "all layers"):
+                self._runner.run_alone(rows, kv_only)
+        self._layer_seconds = time.perf_counter() - start
