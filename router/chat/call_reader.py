@@ -1,17 +1,19 @@
 """Reads the tool calls that follow a marker, and streams their arguments."""
 
+import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import orjson
 
-from .conversation import Rules
+from .conversation import Rules, Tool
 from .cursor import Cursor, Reading
 from .formats import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID, CallFormat, to_json
 from .parts import Arguments, CallStart, Part
 
 # Models mix these up, whichever they were trained on.
 ARGUMENT_KEYS = ("arguments", "parameters")
+_FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
 
 
 class CallReader:
@@ -22,9 +24,9 @@ class CallReader:
         self.unfinished = 0  # calls whose arguments never closed
         self._cursor, self._format, self._emit = cursor, format, emit
         self._names = {tool.name for tool in rules.offered}
-        self._must_call = rules.must_call
+        self._tools, self._must_call = rules.offered, rules.must_call
         self._accounted = 0  # text before this position is part of a call
-        self._likely = False  # that what is being read is a call
+        self._likely = False  # that unmarked text is a call
 
     def read(self, marked: bool) -> Reading[bool]:
         """False if the text is no call after all; the cursor is then where it was.
@@ -32,22 +34,58 @@ class CallReader:
         Text that no marker announced is a call only if it names a tool and has arguments.
         """
         cursor, before = self._cursor, self.count
-        self._accounted, self._likely = cursor.position, marked or self._must_call
+        self._accounted, self._likely = cursor.position, False
         listed = yield from cursor.take("[")
-        while (yield from self._call(marked or self.count > before)):
-            self._accounted = cursor.position
-            if not ((yield from cursor.take(",")) or (yield from cursor.take(";"))):
+        expected = marked  # that a call comes next, whatever it looks like
+        while True:
+            start = cursor.position
+            if not (yield from self._call(marked or self.count > before)):
+                if not self.count:
+                    break
+                cursor.position = start
+                if not (yield from self._skip_malformed(expected, listed)):
+                    break
+            self._accounted, expected = cursor.position, listed
+            if not (yield from self._another_follows()):
                 break
         cursor.position = self._accounted
-        if self.count > before:
+        if self.count:
             if listed:
                 yield from cursor.take("]")
             yield from cursor.take(self._format.closer)
             yield from cursor.skip_space()
-        if cursor.cut and self._likely:
+        if cursor.cut and (marked or self._must_call or self._likely or self.count):
             cursor.position = len(cursor.text)
             return True
-        return self.count > before
+        return bool(self.count)
+
+    def _another_follows(self) -> Reading[bool]:
+        """Models also write a brace too many, or leave out the comma."""
+        cursor = self._cursor
+        while (yield from cursor.take("}")):
+            self._accounted = cursor.position
+        if (yield from cursor.take(",")) or (yield from cursor.take(";")):
+            return True
+        if follows := (yield from cursor.take("{")):
+            cursor.position -= 1
+        return follows
+
+    def _skip_malformed(self, expected: bool, listed: bool) -> Reading[bool]:
+        """Once a reply has a call, a broken one is no prose. False if it does not look like one."""
+        cursor, format = self._cursor, self._format
+        yield from cursor.skip_space()
+        is_object = (yield from cursor.peek()) == "{"
+        if not (is_object or expected):
+            return False
+        if listed or (is_object and not format.closer):
+            yield from cursor.json_value(_ignore)
+            cursor.position = max(cursor.position, self._accounted)
+            return True
+        cursor.position = max(cursor.position, self._accounted)
+        ends = [*format.markers, *filter(None, [format.closer])]
+        _, end = yield from cursor.until(ends, _ignore)
+        cursor.position -= len(end) if end.strip() in ends else 0
+        return True
 
     def _call(self, marked: bool) -> Reading[bool]:
         if (yield from self._cursor.take("{")):
@@ -63,11 +101,10 @@ class CallReader:
                 break
             if not marked and key not in ("name", "type", *ARGUMENT_KEYS):
                 return False
-            self._likely = True
             if key in ARGUMENT_KEYS and name and self.count == before:
                 if not (yield from self._stream_call(name)):
                     return False
-            elif (value := (yield from self._value())) is None:
+            elif (value := (yield from self._field(key))) is None:
                 break
             elif key in ARGUMENT_KEYS:
                 early_arguments = value
@@ -87,6 +124,17 @@ class CallReader:
         if name and marked and self.count == before:
             self._whole_call(name, _as_arguments(others))
         return self.count > before
+
+    def _field(self, key: str) -> Reading[str | None]:
+        """With no marker, only a tool's name or parameter tells a cut call from a cut answer."""
+        start = self._cursor.position
+        value = yield from self._value()
+        written = self._cursor.text[start : self._cursor.position].strip()
+        if key == "name" and len(written) > 1:
+            self._likely = any(to_json(name).startswith(written) for name in self._names)
+        elif key in ARGUMENT_KEYS and (first := _FIRST_KEY.match(written)):
+            self._likely |= any(first[1] in _parameters(tool) for tool in self._tools)
+        return value
 
     def _named(self) -> Reading[bool]:
         cursor = self._cursor
@@ -135,6 +183,15 @@ class CallReader:
             return None
         pieces: list[str] = []
         return "".join(pieces) if (yield from self._cursor.json_value(pieces.append)) else None
+
+
+def _ignore(text: str) -> None:
+    pass
+
+
+def _parameters(tool: Tool) -> Collection[str]:
+    properties = tool.parameters.get("properties")
+    return properties if isinstance(properties, dict) else ()
 
 
 def _as_arguments(others: dict[str, str]) -> str:

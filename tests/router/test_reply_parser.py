@@ -160,4 +160,4 @@ def test_a_cut_call_stays_out_of_content(format):
     for end in range(len(text) + 1):
         assert read(format, text[:end], cut=True, must_call=True)[1] == ""
         # Unforced, the first few characters could be anything.
-        assert read(format, text[:end], cut=True)[1] == "" or end < len('{"name":')
+        assert read(format, text[:end], cut=True)[1] == "" or end < len('{"name": "f')
