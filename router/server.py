@@ -17,9 +17,11 @@ from ..wire.errors import StartupError
 from ..wire.settings import CommonSettings, PoolAddresses, RouterSettings
 from .admission import Admission
 from .api.app import create_app
+from .api.lanes import share_the_interpreter
 from .cluster import Cluster
 from .connection import connection_class
 from .model import Model
+from .private_log import keep_prompts_out_of_logs
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +82,8 @@ async def run_router(
     ):
         for address in given:
             check_address(address, flag)
+    keep_prompts_out_of_logs()
+    share_the_interpreter()
     # Prompts are tokenized one at a time, so the tokenizer's thread pool would only take memory.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model), settings)

@@ -2,16 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from datetime import datetime
-from functools import partial
-from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 
-from ...wire.errors import RequestError
 from ...wire.settings import RouterSettings
 from ..admission import Admission
-from ..chat.turn import Turn
 from ..cluster import Cluster, NoDecodeWorker, router_stopping
 from ..generation import Generation
 from ..model import Model
@@ -19,19 +14,12 @@ from ..placer import Placer
 from ..records import Records
 from ..run import Shared
 from ..status import worker_statuses
-from . import schemas
-from .chat import ChatJob
-from .completions import CompletionJob
 from .errors import install_error_handlers, json_response
-from .intake import Intake
 from .job import Job, Json
-from .messages import read_conversation
-from .prompts import check_ids, completion_tokens
+from .key_guard import KeyGuard
+from .openapi import openapi_route
+from .preparer import CreateJob, Preparer
 from .reply import Reply
-from .responses.body import ResponsesBody
-from .responses.job import ResponseJob
-
-_Body = TypeVar("_Body", bound=schemas.ModelBody)
 
 
 class _Api:
@@ -47,62 +35,29 @@ class _Api:
         self._records = Records(cluster)
         placer = Placer(cluster, settings)
         self._shared = Shared(cluster, placer, self._records, settings.max_retries)
-        self._intake, self._max_model_len = Intake(settings.api_key), max_model_len
+        self._preparer, self._max_model_len = Preparer(model, self._records.fetch), max_model_len
         self._created = int(time.time())
 
     async def chat(self, request: Request) -> Response:
-        body = await self._read_if_room(schemas.ChatBody, request)
-        return self._reply(partial(ChatJob.create, self._model, body, self._records.fetch))
+        return await self._reply(self._preparer.chat, request)
 
     async def responses(self, request: Request) -> Response:
-        body = await self._read_if_room(ResponsesBody, request)
-        return self._reply(partial(ResponseJob.create, self._model, body, self._records.fetch))
+        return await self._reply(self._preparer.responses, request)
 
     async def completions(self, request: Request) -> Response:
-        body = await self._read_if_room(schemas.CompletionBody, request)
-
-        async def create(limit: int) -> Job:
-            prompts = await completion_tokens(self._model, body)
-            return CompletionJob(self._model, body, prompts, limit)
-
-        return self._reply(create, is_chat=False)
+        return await self._reply(self._preparer.completions, request, is_chat=False)
 
     async def tokenize(self, request: Request) -> Response:
-        data = await self._intake.read(request)
-        body, tokenizer = self._parse(schemas.TokenizeBody, data), self._model.tokenizer
-        if body.prompt is not None:
-            tokens = await tokenizer.encode(body.prompt, body.add_special_tokens)
-        elif data.get("messages") is not None:
-            conversation = read_conversation(schemas.parse(schemas.ChatFields, data))
-            turn = await Turn.prepare(
-                self._model, conversation, self._records.fetch, datetime.now()
-            )
-            tokens = turn.tokens
-        else:
-            raise schemas.invalid("prompt", "give either 'prompt' or 'messages'")
-        return json_response(
-            {
-                "count": len(tokens),
-                "max_model_len": self._limit_if_known(),
-                "tokens": tokens,
-                "token_strs": list(map(tokenizer.piece, tokens))
-                if body.return_token_strs
-                else None,
-            }
-        )
+        return await self._preparer.tokenize(request, self._limit_if_known())
 
     async def detokenize(self, request: Request) -> Response:
-        body = self._parse(schemas.DetokenizeBody, await self._intake.read(request))
-        check_ids(self._model, body.tokens, "tokens")
-        return json_response({"prompt": self._model.tokenizer.decode(body.tokens, False)})
+        return await self._preparer.detokenize(request)
 
     async def models(self, request: Request) -> Response:
-        self._intake.authorize(request)
         return json_response({"object": "list", "data": [self._model_card()]})
 
     async def model(self, request: Request) -> Response:
-        self._intake.authorize(request)
-        self._check_model(request.path_params["name"])
+        self._preparer.check_model(request.path_params["name"])
         return json_response(self._model_card())
 
     async def health(self, request: Request) -> Response:
@@ -116,7 +71,6 @@ class _Api:
         return json_response({"status": "ready"})
 
     async def status(self, request: Request) -> Response:
-        self._intake.authorize(request)
         return json_response(
             {
                 "model": self._model.name,
@@ -128,13 +82,16 @@ class _Api:
             }
         )
 
-    async def _read_if_room(self, kind: type[_Body], request: Request) -> _Body:
+    async def _reply(
+        self,
+        read: Callable[[Request], Awaitable[CreateJob]],
+        request: Request,
+        is_chat: bool = True,
+    ) -> Response:
         """Overload is refused unread, yet a slow upload takes no place in the queue."""
-        self._intake.authorize(request)
         self._admission.check()
-        return self._parse(kind, await self._intake.read(request))
+        create = await read(request)
 
-    def _reply(self, create: Callable[[int], Awaitable[Job]], is_chat: bool = True) -> Response:
         async def prepare() -> tuple[Job, Generation]:
             job = await create(await self._cluster.when_possible(self._limit))
             return job, Generation(job.id, self._shared, job.prompts, is_chat)
@@ -157,18 +114,6 @@ class _Api:
             "max_model_len": self._limit_if_known(),
         }
 
-    def _parse(self, kind: type[_Body], data: dict[str, Any]) -> _Body:
-        body = schemas.parse(kind, data)
-        self._check_model(body.model)
-        return body
-
-    def _check_model(self, name: str | None) -> None:
-        if name and name != self._model.name:
-            message = (
-                f"the model '{name[:200]}' does not exist; this server has '{self._model.name}'"
-            )
-            raise RequestError(message, status=404, param="model", code="model_not_found")
-
 
 def create_app(
     model: Model,
@@ -180,6 +125,7 @@ def create_app(
     api = _Api(model, cluster, admission, settings, max_model_len)
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
+    app.add_middleware(KeyGuard, api_key=settings.api_key)
     for method, path, endpoint in [
         ("POST", "/v1/chat/completions", api.chat),
         ("POST", "/v1/completions", api.completions),
@@ -191,6 +137,7 @@ def create_app(
         ("GET", "/health", api.health),
         ("GET", "/ready", api.ready),
         ("GET", "/status", api.status),
+        ("GET", "/openapi.json", openapi_route),
     ]:
         app.add_route(path, endpoint, methods=[method])
     return app

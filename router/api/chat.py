@@ -37,8 +37,8 @@ class ChatJob(ChoicesJob):
         conversation = read_conversation(body)
         answer = read_format(body.response_format, "response_format", nested=True)
         rules = read_rules(body, conversation.tools, answer, nested=True)
-        turn = await Turn.prepare(model, conversation, fetch, datetime.now())
-        prompt = await turn_prompt(
+        turn = await Turn.prepare(model, conversation, fetch, datetime.now(), limit)
+        prompt = turn_prompt(
             turn, rules, body, choices=body.n, max_tokens=asked, limit=limit, param="messages"
         )
         if body.logprobs:

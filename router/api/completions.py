@@ -9,12 +9,13 @@ from ..model import Model
 from ..text.detokenizer import Detokenizer
 from .choices_job import ChoicesJob, alternatives, finite, token_name
 from .job import Json
-from .prompts import check_prompt
+from .prompts import check_prompt, decode_prompt
 from .sampling import read_sampling, stop_strings, token_budget
 from .schemas import CompletionBody, invalid, unsupported
 from .tools import read_format
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
+_LIGHT_ECHO_TOKENS = 256
 
 
 class CompletionJob(ChoicesJob):
@@ -42,7 +43,9 @@ class CompletionJob(ChoicesJob):
         if body.logprobs is not None:
             sampling.logprobs, sampling.prompt_logprobs = body.logprobs, body.echo
         self._texts: list[str] = []
+        self._echo_offsets: list[list[int]] = []
         self._echoed: set[int] = set()
+        needs_text = body.echo or body.logprobs is not None
         for tokens, text in prompts:
             sampling.max_tokens = token_budget(
                 len(tokens),
@@ -53,7 +56,13 @@ class CompletionJob(ChoicesJob):
                 param="prompt",
             )
             self._add_prompt(tokens, sampling)
-            self._texts.append(model.tokenizer.decode(tokens, False) if text is None else text)
+            if text is None:
+                text = decode_prompt(model, tokens, "prompt") if needs_text else ""
+            self._texts.append(text)
+            if sampling.prompt_logprobs:
+                self._echo_offsets.append(self._offsets(tokens, text))
+        echoed = sum(len(tokens) for tokens, _ in prompts) * body.n
+        self.is_heavy = body.echo and echoed > _LIGHT_ECHO_TOKENS
 
     def whole_choice(self, delta: Delta) -> Json:
         number = delta.index // self.body.n
@@ -68,7 +77,7 @@ class CompletionJob(ChoicesJob):
             if echo:
                 # Nothing predicts the first token.
                 tokens, scores = prompt.tokens + tokens, [None, *prompt.logprobs, *scores]
-                offsets = self._offsets(prompt.tokens, prompt_text) + offsets
+                offsets = self._echo_offsets[number] + offsets
             logprobs = self._logprobs(tokens, scores, offsets)
         return self.choice(delta, logprobs, text=(prompt_text if echo else "") + delta.text)
 

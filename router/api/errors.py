@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from ...wire.errors import RequestError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -28,8 +29,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def error_response(error: RequestError) -> Response:
-    headers = {"retry-after": "1"} if error.status in (429, 503) else None
-    return json_response(error_body(error), error.status, headers)
+    return json_response(error_body(error), error.status, _HEADERS.get(error.status))
 
 
 def internal_error() -> RequestError:

@@ -16,6 +16,7 @@ Json = dict[str, Any]
 class Job(ABC):
     def __init__(self, id: str, prompts: list[Prompt], stream: bool) -> None:
         self.id, self.prompts, self.stream = id, prompts, stream
+        self.is_heavy = False  # its answer takes too long to write on the event loop
         self.created = int(time.time())
 
     @abstractmethod

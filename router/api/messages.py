@@ -3,14 +3,16 @@
 from collections.abc import Collection
 from typing import Any
 
-from ..chat.conversation import Call, Conversation, Message, too_deep
+from ..chat.conversation import Call, Conversation, Message
 from ..chat.formats import to_json
+from ..request_limits import MAX_TEXT_CHARACTERS
+from .open_calls import OpenCalls
 from .schemas import (
     ChatFields,
     ChatMessage,
     TemplateFields,
     ToolCall,
-    check_depth,
+    check_json,
     invalid,
     unsupported,
 )
@@ -23,8 +25,14 @@ def read_conversation(body: ChatFields) -> Conversation:
     for name in ("functions", "function_call"):
         if getattr(body, name):
             raise unsupported(name, _DEPRECATED)
+    messages, calls = [], OpenCalls("the assistant message that it follows")
+    for index, given in enumerate(body.messages):
+        messages.append(message := _message(given, f"messages[{index}]"))
+        if message.role != "tool":
+            calls.clear()
+        calls.see(message, f"messages[{index}].tool_call_id")
     return Conversation(
-        [_message(message, f"messages[{i}]") for i, message in enumerate(body.messages)],
+        messages,
         read_tools(body.tools, nested=True),
         template_variables(body),
         body.add_generation_prompt,
@@ -33,7 +41,7 @@ def read_conversation(body: ChatFields) -> Conversation:
 
 
 def template_variables(body: TemplateFields) -> dict[str, Any]:
-    check_depth(body.chat_template_kwargs, "chat_template_kwargs")
+    check_json(body.chat_template_kwargs, "chat_template_kwargs", MAX_TEXT_CHARACTERS)
     return body.chat_template_kwargs
 
 
@@ -84,7 +92,7 @@ def _message(message: ChatMessage, param: str) -> Message:
 
 def _call(call: ToolCall, param: str) -> Call:
     arguments = call.function.arguments
-    if isinstance(arguments, dict) and not too_deep(arguments):
+    if isinstance(arguments, dict):
         arguments = to_json(arguments)
     if not isinstance(arguments, str):
         raise invalid(f"{param}.function.arguments", "expected a string of JSON")

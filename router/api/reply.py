@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -16,6 +18,7 @@ from .job import Job
 
 log = logging.getLogger(__name__)
 
+_Written = TypeVar("_Written")
 _Batches = AsyncIterator[list[Delta]]
 
 _STREAM_HEADERS = {
@@ -79,7 +82,7 @@ class Reply(Response):
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": encoded})
                 self._streaming = job
-            if events := job.events(deltas):
+            if events := await _written(job, partial(job.events, deltas)):
                 await _write(send, events)
         await _write(send, job.last_events(generation), last=True)
 
@@ -95,7 +98,14 @@ async def _whole(job: Job, generation: Generation, batches: _Batches) -> Respons
     async for deltas in batches:
         for delta in deltas:
             merged[delta.index].merge(delta)
-    return json_response(job.whole(merged, generation), headers=_headers(job, generation))
+    headers = _headers(job, generation)
+    return await _written(
+        job, lambda: json_response(job.whole(merged, generation), headers=headers)
+    )
+
+
+async def _written(job: Job, write: Callable[[], _Written]) -> _Written:
+    return await asyncio.to_thread(write) if job.is_heavy else write()
 
 
 def _headers(job: Job, generation: Generation) -> dict[str, str]:

@@ -4,8 +4,8 @@ import secrets
 from typing import TypeVar
 
 from ...wire import worker_pb2 as pb
-from ...wire.errors import RequestError
 from ..model import Model
+from ..request_limits import over_context
 from ..text.stop_strings import StopStrings
 from .prompts import check_ids
 from .schemas import SamplingBody, invalid
@@ -50,11 +50,10 @@ def token_budget(
     if min_tokens > least:
         raise invalid("min_tokens", f"it exceeds the {least} tokens that may be generated")
     if prompt + least > limit:
-        raise RequestError(
+        raise over_context(
+            param,
             f"This model's maximum context length is {limit} tokens, but '{param}' has {prompt} "
             f"and the answer needs room for {least}.",
-            param=param,
-            code="context_length_exceeded",
         )
     return _first(asked, max(least, min(default or limit, limit - prompt)))
 

@@ -1,23 +1,73 @@
 """Request bodies. Unknown fields are ignored, and a null is the same as an absent field."""
 
+from collections.abc import Sized
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+import orjson
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticCustomError
+from pydantic_core.core_schema import no_info_before_validator_function
 
 from ...wire.errors import RequestError
-from ..chat.conversation import MAX_JSON_DEPTH, too_deep
+from .. import request_limits as limits
+from ..request_limits import over_limit
+from ..text.json_size import deeper_than
 
-MAX_CHOICES = 128
-MAX_PROMPTS = 1024
-MAX_LOGPROBS = 20
-MAX_TOOLS = 512
+_LONGEST_PARAM = 200  # it may hold a key that the client chose
+_JSON_SCHEMA_LIMITS = {
+    "integer": "maximum",
+    "string": "maxLength",
+    "array": "maxItems",
+    "object": "maxProperties",
+}
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """A limit on a number or a length. It is checked before any item, so a refusal is quick."""
+
+    limit: int
+    unit: str
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> CoreSchema:
+        return no_info_before_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        described = handler(schema)
+        return described | {_JSON_SCHEMA_LIMITS[described["type"]]: self.limit}
+
+    def _check(self, value: Any) -> Any:
+        size = len(value) if isinstance(value, Sized) else value
+        if isinstance(size, int) and size > self.limit:
+            raise PydanticCustomError("limit", "over a limit", asdict(self))
+        return value
+
 
 TokenId = Annotated[int, Field(ge=0)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-StopString = Annotated[str, Field(max_length=4096)]
-CacheSalt = Annotated[str, Field(max_length=4096)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Alternatives = Annotated[int, Field(ge=0), AtMost(limits.MAX_LOGPROBS, "alternatives")]
+ShortString = Annotated[str, AtMost(limits.MAX_SHORT_STRING, "characters")]
+
+
+_Item = TypeVar("_Item")
+# Only the first error is reported, and a million of them would take seconds to collect.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -63,13 +113,13 @@ class ChatMessage(Body):
     name: str | None = None
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[Items[ToolCall], AtMost(limits.MAX_CALLS, "calls")] = []
     tool_call_id: str | None = None
     function_call: Any = None
 
 
 class ToolFields(Body):
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[list[dict[str, Any]], AtMost(limits.MAX_TOOLS, "tools")] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
@@ -79,9 +129,11 @@ class TemplateFields(Body):
 
 
 class ChatFields(ToolFields, TemplateFields):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[
+        Items[ChatMessage], Field(min_length=1), AtMost(limits.MAX_MESSAGES, "messages")
+    ]
     add_generation_prompt: bool = True
-    cache_salt: CacheSalt = ""
+    cache_salt: ShortString = ""
     functions: list[Any] = []
     function_call: Any = None
 
@@ -115,14 +167,14 @@ class SamplingBody(ModelBody):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[str, Bias], AtMost(limits.MAX_BIASES, "tokens")] = {}
     seed: int | None = None
-    stop: Annotated[list[StopString], Field(max_length=64)] = []
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024)] = []
+    stop: Annotated[list[ShortString], AtMost(limits.MAX_STOPS, "strings")] = []
+    stop_token_ids: Annotated[list[TokenId], AtMost(limits.MAX_STOP_TOKENS, "tokens")] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    cache_salt: CacheSalt = ""
+    cache_salt: ShortString = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -140,7 +192,7 @@ class SamplingBody(ModelBody):
 
 class ChoicesBody(SamplingBody):
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[int, Field(ge=1), AtMost(limits.MAX_CHOICES, "choices")] = 1
     max_tokens: TokenCount | None = None
     return_token_ids: bool = False
     response_format: dict[str, Any] = {}
@@ -150,7 +202,7 @@ class ChatBody(ChoicesBody, ChatFields):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
 
 
 class CompletionBody(ChoicesBody):
@@ -169,7 +221,7 @@ class TokenizeBody(ModelBody):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: list[TokenId]
+    tokens: Items[TokenId]
 
 
 _Body = TypeVar("_Body", bound=Body)
@@ -181,7 +233,9 @@ def parse(kind: type[_Body], data: dict[str, Any], within: str = "") -> _Body:
     except ValidationError as invalid:
         error = invalid.errors(include_url=False, include_input=False)[0]
         steps = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
-        path = (within + steps).removeprefix(".")
+        path = (within + steps).removeprefix(".")[:_LONGEST_PARAM]
+        if error["type"] == "limit":
+            raise over_limit(path, **error["ctx"]) from invalid
         if error["type"] == "missing":
             message, code = f"'{path}' is required", "missing_required_parameter"
         else:
@@ -194,9 +248,21 @@ def invalid(param: str, problem: str) -> RequestError:
     return RequestError(f"invalid '{param}': {problem}", param=param, code="invalid_value")
 
 
-def check_depth(value: Any, param: str) -> None:
-    if too_deep(value):
-        raise invalid(param, f"it is nested more than {MAX_JSON_DEPTH} deep")
+def check_json(value: Any, param: str, most_bytes: int = limits.MAX_SCHEMA_BYTES) -> None:
+    """For JSON that is passed on as it is: to a template, to a grammar or back to the client."""
+    if deeper_than(limits.MAX_SCHEMA_DEPTH, value):
+        raise over_limit(param, limits.MAX_SCHEMA_DEPTH, "levels of nesting")
+    check_bytes(value, param, most_bytes)
+
+
+def check_bytes(value: Any, param: str, most: int) -> None:
+    if len(orjson.dumps(value)) > most:
+        raise over_limit(param, most, "bytes of JSON")
+
+
+def name_of(kind: Any) -> str:
+    """A `type` that is not one of ours, for a message."""
+    return f"'{kind[:40]}'" if isinstance(kind, str) else "such"
 
 
 def unsupported(param: str, feature: str) -> RequestError:

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..chat.conversation import Rules, Schema, Tool
+from ..request_limits import MAX_TOOLS, MAX_TOOLS_BYTES, over_limit
 from .schemas import (
     Function,
     JsonSchemaFormat,
     ToolFields,
-    check_depth,
+    check_bytes,
+    check_json,
     invalid,
+    name_of,
     parse,
     unsupported,
 )
@@ -20,6 +23,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 def read_tools(given: Sequence[dict[str, Any]], nested: bool) -> list[Tool]:
+    check_bytes(given, "tools", MAX_TOOLS_BYTES)
     tools: dict[str, Tool] = {}
     for index, entry in enumerate(given):
         function, param = _function(entry, f"tools[{index}]", nested)
@@ -28,7 +32,7 @@ def read_tools(given: Sequence[dict[str, Any]], nested: bool) -> list[Tool]:
         if function.name in tools:
             raise invalid(f"{param}.name", f"two tools are named '{function.name}'")
         schema = Schema(function.parameters or _NO_PARAMETERS, f"{param}.parameters")
-        check_depth(schema.value, schema.param)
+        check_json(schema.value, schema.param)
         if schema.value.get("type", "object") != "object":
             raise invalid(schema.param, "its type must be 'object'")
         tools[function.name] = Tool(
@@ -48,7 +52,7 @@ def read_rules(
         raise invalid(f"{param}.name", f"'{function.name[:128]}' is not among the tools")
 
     choice, parallel = body.tool_choice, body.parallel_tool_calls
-    check_depth(choice, "tool_choice")
+    check_json(choice, "tool_choice")
     allowed: Sequence[Tool]
     match choice:
         case "auto" | "required" | "none":
@@ -60,6 +64,8 @@ def read_rules(
                 raise invalid(f"{param}.mode", "expected 'auto' or 'required'")
             if not isinstance(listed, list):
                 raise invalid(f"{param}.tools", "expected a list of tools")
+            if len(listed) > MAX_TOOLS:
+                raise over_limit(f"{param}.tools", MAX_TOOLS, "tools")
             named = {find(entry, f"{param}.tools[{i}]").name for i, entry in enumerate(listed)}
             allowed = [tool for tool in tools if tool.name in named]
         case dict():
@@ -72,7 +78,13 @@ def read_rules(
 
 
 def read_format(given: dict[str, Any], param: str, nested: bool) -> Schema | None:
-    check_depth(given, param)
+    if schema := _read_format(given, param, nested):
+        check_json(schema.value, schema.param)
+    check_bytes(given, param, MAX_TOOLS_BYTES)  # a response repeats it
+    return schema
+
+
+def _read_format(given: dict[str, Any], param: str, nested: bool) -> Schema | None:
     match given.get("type"):
         case "text" | None if not given.keys() & {"json_schema", "schema"}:
             return None
@@ -92,7 +104,7 @@ def _function(entry: Any, param: str, nested: bool) -> tuple[Function, str]:
     if not isinstance(entry, dict):
         raise invalid(param, "expected an object")
     if (kind := entry.get("type") or "function") != "function":
-        raise unsupported(f"{param}.type", f"'{str(kind)[:40]}' tools, only functions")
+        raise unsupported(f"{param}.type", f"{name_of(kind)} tools, only functions")
     fields, param = _inner(entry, param, "function" if nested else None)
     return parse(Function, fields, param), param
 

@@ -1,7 +1,5 @@
 """Makes a turn of a conversation into work for a decode worker."""
 
-import asyncio
-
 from ...wire import worker_pb2 as pb
 from ..chat.conversation import Rules
 from ..chat.grammar import Grammar, build_grammar, needs_grammar
@@ -17,7 +15,7 @@ from .schemas import SamplingBody, unsupported
 _NEVER = -100.0  # as a logit bias
 
 
-async def turn_prompt(
+def turn_prompt(
     turn: Turn,
     rules: Rules,
     body: SamplingBody,
@@ -49,8 +47,7 @@ async def turn_prompt(
         if not model.end_tokens:
             field = rules.answer.param if rules.answer else "tools"
             raise unsupported(field, "constrained output from a model with no end token")
-        # A large schema can take a second to check.
-        grammar = await asyncio.to_thread(build_grammar, turn.dialect, rules, turn.thinking)
+        grammar = build_grammar(turn.dialect, rules, turn.thinking)
         _constrain(start, grammar, model.end_tokens, body.ignore_eos)
     markers = turn.dialect.tokens_to_parse(with_calls=bool(rules.allowed))
     made = [

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
-MAX_JSON_DEPTH = 64
+from ..request_limits import MAX_SCHEMA_DEPTH
+from ..text.json_size import deeper_than
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -24,7 +25,7 @@ class Call:
             json.dumps(value, ensure_ascii=False).encode()  # fails on half a surrogate pair
         except (ValueError, RecursionError):
             return self.arguments
-        return self.arguments if too_deep(value) else value
+        return self.arguments if deeper_than(MAX_SCHEMA_DEPTH, value) else value
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +83,3 @@ class Rules:
     must_call: bool = False
     parallel: bool = True
     answer: Schema | None = None
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return False
-        level = [x for item in nested for x in (item.values() if isinstance(item, dict) else item)]
-    return True

@@ -19,7 +19,7 @@ from .rendering import StoredReply
 
 Fetch = Callable[[Sequence[bytes]], Awaitable[dict[bytes, bytes]]]
 
-_VERSION = "turn 1"  # routers of different releases share the workers' records
+_VERSION = "turn 2"  # routers of different releases share the workers' records
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class History:
         tools = [[tool.name, tool.description, tool.parameters] for tool in conversation.tools]
         context = [model_identity, conversation.cache_salt, tools, conversation.template_variables]
         self._exact, self._loose = (digest([_VERSION, kind, context]) for kind in ("is", "like"))
+        self._carried = b""
         self._replies: list[tuple[bytes, bytes]] = []  # the two keys of each
         for message in self._messages:
             self._exact, self._loose = self._keys_after(message)
@@ -53,14 +54,20 @@ class History:
         }
         return Memory(datetime.fromisoformat(date), replies)
 
-    def records(self, reply: Message, memory: Memory) -> dict[bytes, bytes]:
-        messages = [*self._messages, reply]
-        entries = [
-            [index, _reasoning_digest(messages[index]), stored.lead, stored.tokens]
-            for index, stored in memory.replies.items()
-        ]
+    def carry(self, replies: Mapping[int, StoredReply]) -> None:
+        """Writes out the earlier replies now, since `records` runs on the event loop."""
+        entries = (
+            _entry(index, self._messages[index], stored) for index, stored in replies.items()
+        )
+        self._carried = b",".join(entries)
+
+    def records(
+        self, reply: Message, stored: StoredReply | None, date: datetime
+    ) -> dict[bytes, bytes]:
+        latest = _entry(len(self._messages), reply, stored) if stored else b""
+        entries = orjson.Fragment(b"[%b]" % b",".join(filter(None, [self._carried, latest])))
         exact, loose = self._keys_after(reply)
-        return {exact: orjson.dumps([memory.date.isoformat(), entries]), loose: exact}
+        return {exact: orjson.dumps([date.isoformat(), entries]), loose: exact}
 
     async def _find(self, fetch: Fetch) -> bytes | None:
         # Asked for alone, since the usual case then needs no word with any worker.
@@ -85,6 +92,10 @@ class History:
 
 def digest(value: Any) -> bytes:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
+
+
+def _entry(index: int, message: Message, stored: StoredReply) -> bytes:
+    return orjson.dumps([index, _reasoning_digest(message), stored.lead, stored.tokens])
 
 
 def _reasoning_digest(message: Message) -> str:

@@ -1,5 +1,6 @@
 """One turn of a conversation: its prompt, how its reply is read, and what is remembered of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -7,12 +8,15 @@ from ...wire.errors import RequestError
 from ..choice import Choice
 from ..generation import TurnEnd
 from ..model import Model
-from .conversation import Conversation, Rules, in_call_order
+from ..request_limits import check_text
+from ..text.json_size import check_value_counts
+from .conversation import Conversation, Message, Rules, in_call_order
 from .dialect import Dialect
 from .history import Fetch, History, Memory
 from .rendering import Rendering, StoredReply, render
 from .reply_parser import ReplyParser
 from .segments import StoredIds, encode_segments
+from .typed_markers import disguise_markers
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,29 @@ class Turn:
 
     @classmethod
     async def prepare(
-        cls, model: Model, conversation: Conversation, fetch: Fetch, now: datetime
+        cls,
+        model: Model,
+        conversation: Conversation,
+        fetch: Fetch,
+        now: datetime,
+        limit: int,
     ) -> "Turn":
+        """A prompt far over `limit` tokens is refused. One that is returned may still be over."""
         if (dialect := model.dialect) is None:
             raise RequestError(
                 f"{model.name} has no chat template: use /v1/completions, or start the server "
                 "with --chat-template",
                 param="messages",
             )
+        _check_size(conversation.messages)
         conversation = replace(conversation, messages=in_call_order(conversation.messages))
         identity = f"{model.config_digest} {dialect.calls.name} {dialect.template.source}"
         history = History(identity, conversation)
         memory = await history.recall(fetch) or Memory(now, {})
-        rendering = render(dialect, conversation, memory.replies, memory.date)
-        tokens = await encode_segments(rendering.segments, model.tokenizer, model.end_tokens)
+        disguised = disguise_markers(conversation, model.tokenizer.markers, dialect.thoughts)
+        rendering = render(dialect, disguised, memory.replies, memory.date)
+        tokens = encode_segments(rendering.segments, model.tokenizer, model.end_tokens, limit)
+        history.carry(rendering.restored)
         return cls(model, dialect, conversation, history, memory.date, rendering, tokens)
 
     @property
@@ -63,13 +76,21 @@ class Turn:
 
     def end(self, choice: Choice) -> TurnEnd:
         reply, messages = choice.message(), self.conversation.messages
-        replies, lead = dict(self.rendering.restored), self.rendering.lead
+        stored, lead = None, self.rendering.lead
         tokens = choice.tokens_as_seen(self.model.end_tokens)
         # A lead starts where the client's text ends, which is unclear after another reply.
         is_own_turn = self.conversation.add_generation_prompt and messages[-1].role != "assistant"
         if lead is not None and tokens is not None and is_own_turn:
-            replies[len(messages)] = StoredReply(lead, tokens)
+            stored = StoredReply(lead, tokens)
         return TurnEnd(
             tools=[call.name for call in reply.calls] if choice.finish == "tool_calls" else [],
-            records=self.history.records(reply, Memory(self.date, replies)),
+            records=self.history.records(reply, stored, self.date),
         )
+
+
+def _check_size(messages: Sequence[Message]) -> None:
+    calls = [call for message in messages for call in message.calls]
+    texts = [text for m in messages for text in (m.content, m.reasoning, m.name, m.call_id)]
+    texts += [text for call in calls for text in (call.id, call.name, call.arguments)]
+    check_text(sum(map(len, filter(None, texts))), "messages")
+    check_value_counts((call.arguments.encode() for call in calls), "messages")

@@ -9,10 +9,13 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import RequestError, StartupError
+from .sandbox import Sandbox
+
+# Of CPU time. Real templates take under a hundredth of this.
+_SECONDS, _SECONDS_A_MESSAGE = 2.0, 0.001
 
 
 class _GenerationTag(Extension):
@@ -36,7 +39,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        self._sandbox = environment = Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
@@ -44,7 +47,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         self.source = source
-        self._template = environment.from_string(source)
+        self._template = environment.load_bounded(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None}
 
     @classmethod
@@ -73,10 +76,11 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
             "strftime_now": lambda pattern: (now or datetime.now()).strftime(pattern),
         }
+        seconds = _SECONDS + _SECONDS_A_MESSAGE * len(messages)
         try:
-            return self._template.render(self._defaults | extra | given)
+            return self._sandbox.run(self._template, self._defaults | extra | given, seconds)
         except Exception as error:  # a template can fail in any way that Python can
-            message = f"the model's chat template rejects these messages: {error}"
+            message = f"the model's chat template rejects these messages: {str(error)[:1000]}"
             raise RequestError(message, param="messages") from error
 
 

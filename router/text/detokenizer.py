@@ -52,7 +52,7 @@ class Detokenizer:
         kept = list(tokens)
         while not text.startswith(spelled := self._text_of(kept)):
             kept.pop()
-        kept += self._tokenizer.encode_now([text[len(spelled) :]], add_special_tokens=False)[0]
+        kept += self._tokenizer.encode(text[len(spelled) :])
         # Some tokenizers put a space before any text.
         return kept if self._text_of(kept) == text else None
 

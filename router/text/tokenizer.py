@@ -1,17 +1,22 @@
 """The checkpoint's tokenizer.json, run by the `tokenizers` library exactly as it is written."""
 
-import asyncio
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 
 import tokenizers
 
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
+from .literal import LiteralEncoder
+from .markers import Markers, looks_like_a_marker
 
-# Longer texts are tokenized off the event loop, so that streams keep flowing.
-_INLINE_CHARACTERS = 4096
+# A text with more characters than this for each token that it may have is counted in slices first.
+_SUSPECT_CHARACTERS, _MOST_UNCOUNTED = 6, 1 << 20
+_SLICE_CHARACTERS = 1 << 15
+_CUT_TOKENS = 32  # far more than a cut between slices adds
+_LONG_DECODE = 4096  # tokens
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -37,6 +42,11 @@ class Tokenizer:
         self._added = {id_: token.content for id_, token in added.items()}
         self.added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self.special: frozenset[int] = frozenset(i for i, token in added.items() if token.special)
+        markers = {
+            i: t.content for i, t in added.items() if t.special or looks_like_a_marker(t.content)
+        }
+        self.markers, self._marker_ids = Markers(markers.values()), frozenset(markers)
+        self._literal = LiteralEncoder(inner, self._marker_ids)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
@@ -51,21 +61,46 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise StartupError(f"cannot read {path}: {error}") from error
 
-    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return (await self.encode_each([text], add_special_tokens))[0]
-
-    async def encode_each(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        if sum(map(len, texts)) <= _INLINE_CHARACTERS:
-            return self.encode_now(texts, add_special_tokens)
-        return await asyncio.to_thread(self.encode_now, texts, add_special_tokens)
-
-    def encode_now(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # Of the ways to encode, this one releases the GIL and skips the offsets.
-        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [list(encoding.ids) for encoding in encodings]
+        encodings = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encodings[0].ids)
+
+    def encode_template(self, text: str, typed: Sequence[tuple[int, int]]) -> list[int]:
+        """A marker that touches any of the `typed` spans, which are in order, stays text."""
+        counted: list[tuple[int, int]] = []
+        any_typed = False
+        for start, end in self.markers.find(text):
+            if text[start:end] not in self.added or (counted and start < counted[-1][1]):
+                continue
+            after = bisect_right(typed, start, key=lambda span: span[1])
+            if after < len(typed) and typed[after][0] < end:
+                any_typed = True
+            else:
+                counted.append((start, end))
+        if not any_typed:
+            tokens = self.encode(text)
+            # A normalizer can make a marker out of other characters.
+            if sum(token in self._marker_ids for token in tokens) <= len(counted):
+                return tokens
+        return self._literal.encode(text, counted)
+
+    def is_far_over(self, most: int, text: str) -> bool:
+        """Tokenizes little more than `most` tokens of the text. False does not say that it fits."""
+        if len(text) <= min(_SUSPECT_CHARACTERS * most, _MOST_UNCOUNTED):
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self.encode(text[start : start + _SLICE_CHARACTERS])) - _CUT_TOKENS
+            if count > most:
+                return True
+        return False
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-        return str(self._inner.decode(tokens, skip_special_tokens=skip_special_tokens))
+        if len(tokens) < _LONG_DECODE:
+            return str(self._inner.decode(tokens, skip_special_tokens=skip_special_tokens))
+        # This one releases the GIL.
+        return str(self._inner.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)

@@ -313,7 +313,7 @@ def test_bad_input_names_its_field(api, path, body, param):
 
 
 @pytest.mark.parametrize(
-    "body", [b'{"messages": [{"ro', b"", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 10**5]
+    "body", [b'{"messages": [{"ro', b"", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100]
 )
 def test_a_body_that_is_not_a_json_object(api, body):
     assert error_of(api.call("/v1/completions", body), 400)["code"] == "invalid_json"

@@ -140,13 +140,13 @@ def test_any_walk_through_a_forced_call_is_parsed_as_calls(chat):
     ],
 )
 def test_a_model_may_think_before_it_is_held_to_a_schema(tmp_path, added, cue, expected):
-    write_text_only(tmp_path, TEMPLATES["thinking"], added=added)
+    write_text_only(tmp_path, TEMPLATES["thinking"] + "{{ " + repr(cue) + " }}", added=added)
     answer = '{"warm": true}'
     # A thought that the prompt opened cannot hold the token that opens one.
     if cue == "<think>\n" and added:
         expected = [False, False, True]
     replies = [answer, f"<think>Hm {{</think>\n\n{answer}", f"Hm</think>{answer}"]
-    fields = {"response_format": ANSWER, "chat_template_kwargs": {"cue": cue}}
+    fields = {"response_format": ANSWER}
     assert admitted(LocalChat(tmp_path), replies, **fields) == expected
 
 

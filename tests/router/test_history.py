@@ -95,7 +95,7 @@ def test_restored_ids_change_no_text(any_chat):
 
 
 @pytest.mark.parametrize("model", [SMOL, GRANITE])
-@pytest.mark.parametrize("text", ["", " \n", "\n\n two  words\n", "1<|im_end|>猫<|end_of_text|>"])
+@pytest.mark.parametrize("text", ["", " \n", "\n\n two  words\n", "> 1<|im_end猫end_of_text|> <|"])
 def test_an_ordinary_prompt_is_the_whole_string_tokenized(model, text):
     chat = LocalChat(model)
     messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
@@ -111,9 +111,13 @@ def test_the_clients_text_is_told_from_the_templates(any_chat):
         Message("tool", "c", call_id="1"),
     ]
     turn = asyncio.run(
-        Turn.prepare(any_chat.model, Conversation(messages), any_chat.records.fetch, datetime.now())
+        Turn.prepare(
+            any_chat.model, Conversation(messages), any_chat.records.fetch, datetime.now(), 999
+        )
     )
     texts = [segment.text for segment in turn.rendering.segments if isinstance(segment, UserText)]
+    reveal = any_chat.model.tokenizer.markers.reveal
+    texts = ["".join(piece for piece, _ in reveal(text)) for text in texts]
     assert texts == ["<|user|>a", "b", "c"]
 
 

@@ -1,6 +1,5 @@
 """Detokenizing, stop strings and templates."""
 
-import asyncio
 import json
 
 import pytest
@@ -119,8 +118,7 @@ def test_real_templates_render_as_in_transformers(model):
     expected = oracle.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     text = ChatTemplate.load(checkpoint, None).render(messages, True, {})
     assert text == expected
-    long = text * 40  # takes the path that leaves the event loop
-    assert asyncio.run(Tokenizer.load(checkpoint).encode(long, False)) == oracle.encode(long)
+    assert Tokenizer.load(checkpoint).encode(text) == oracle.encode(text)
 
 
 def folder_with(tmp_path, **tokenizer_config):

@@ -216,7 +216,7 @@ def test_an_unsupported_keyword_is_named(speaker, fields, param):
     assert "uniqueItems" in error["message"]
 
 
-DEEP = reduce(lambda inner, _: {"items": inner}, range(300), {})
+DEEP = reduce(lambda inner, _: {"items": inner}, range(100), {})
 
 
 def after_a_call(call):

@@ -29,7 +29,7 @@ class LocalChat:
         self._tokenizer_file = checkpoint.folder / "tokenizer.json"
 
     def encode(self, text):
-        return self.model.tokenizer.encode_now([text], add_special_tokens=False)[0]
+        return self.model.tokenizer.encode(text)
 
     def job(self, messages, **fields):
         body = parse(ChatBody, {"messages": messages} | fields)

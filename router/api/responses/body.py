@@ -4,7 +4,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from ..schemas import Body, SamplingBody, TemplateFields, ToolFields, unsupported
+from ...request_limits import MAX_METADATA
+from ..schemas import (
+    AtMost,
+    Body,
+    Items,
+    SamplingBody,
+    ShortString,
+    TemplateFields,
+    ToolFields,
+    unsupported,
+)
 
 
 class TextOptions(Body):
@@ -19,12 +29,14 @@ class ResponsesBody(SamplingBody, ToolFields, TemplateFields):
 
     input: Any = None
     instructions: str | None = None
-    previous_response_id: Annotated[str, Field(max_length=256)] | None = None
+    previous_response_id: ShortString | None = None
     store: bool = True
     max_output_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     text: TextOptions = TextOptions()
-    metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
-    include: list[str] = Field(default_factory=list)
+    metadata: Annotated[dict[ShortString, ShortString], AtMost(MAX_METADATA, "entries")] = Field(
+        default_factory=dict
+    )
+    include: Items[str] = Field(default_factory=list)
     truncation: Literal["auto", "disabled"] = "disabled"
     background: bool = False
     conversation: Any = None

@@ -21,7 +21,7 @@ from ..turn_prompt import turn_prompt
 from .body import ResponsesBody
 from .items import read_items
 from .output import Output
-from .stored import load_response, response_record
+from .stored import ResponseRecord, load_response
 
 
 class ResponseJob(Job):
@@ -31,7 +31,8 @@ class ResponseJob(Job):
         """A later response that names this one starts from `carried` and the reply."""
         super().__init__(f"resp_{secrets.token_hex(24)}", [prompt], body.stream)
         prompt.end_turn = self._end_turn
-        self._body, self._turn, self._carried = body, turn, carried
+        self._body, self._turn = body, turn
+        self._record = ResponseRecord(self.id, body.cache_salt, carried if body.store else ())
         self._stored = body.store
         self._output = Output(self._announce)
         self._unsent: list[bytes] = []
@@ -47,9 +48,9 @@ class ResponseJob(Job):
         tools = read_tools(body.tools, nested=False)
         answer = read_format(body.text.format, "text.format", nested=False)
         rules = read_rules(body, tools, answer, nested=False)
-        carried = [] if body.input is None else read_items(body.input)
-        if previous := body.previous_response_id:
-            carried = await load_response(previous, body.cache_salt, fetch) + carried
+        previous = body.previous_response_id
+        carried = await load_response(previous, body.cache_salt, fetch) if previous else []
+        carried += [] if body.input is None else read_items(body.input, carried)
         instructions = [Message("system", body.instructions)] if body.instructions else []
         if not (messages := instructions + carried):
             raise invalid("input", "there is nothing to respond to")
@@ -57,11 +58,11 @@ class ResponseJob(Job):
             messages, tools, template_variables(body), cache_salt=body.cache_salt
         )
         try:
-            turn = await Turn.prepare(model, conversation, fetch, datetime.now())
+            turn = await Turn.prepare(model, conversation, fetch, datetime.now(), limit)
         except RequestError as error:
-            error.param = "input"
+            error.param, error.message = "input", error.message.replace("'messages'", "'input'", 1)
             raise
-        prompt = await turn_prompt(
+        prompt = turn_prompt(
             turn,
             rules,
             body,
@@ -98,8 +99,7 @@ class ResponseJob(Job):
         end = self._turn.end(choice)
         if not self._body.store:
             return end
-        messages = [*self._carried, choice.message()]
-        record = response_record(self.id, self._body.cache_salt, messages)
+        record = self._record.ending_with(choice.message())
         self._stored = bool(record)
         return replace(end, records={**end.records, **record})
 

@@ -10,10 +10,16 @@ from ...chat.conversation import Call, Message
 from ...chat.history import Fetch, digest
 
 
-def response_record(id: str, cache_salt: str, messages: Sequence[Message]) -> dict[bytes, bytes]:
-    """Empty if the conversation is too long to keep."""
-    value = orjson.dumps(messages)
-    return {_key(id, cache_salt): value} if len(value) <= MAX_RECORD_BYTES else {}
+class ResponseRecord:
+    def __init__(self, id: str, cache_salt: str, messages: Sequence[Message]) -> None:
+        """Writes out the messages now, since the reply ends on the event loop."""
+        self._key = _key(id, cache_salt)
+        self._start = b"[" + b"".join(orjson.dumps(message) + b"," for message in messages)
+
+    def ending_with(self, reply: Message) -> dict[bytes, bytes]:
+        """Empty if the conversation is too long to keep."""
+        value = b"".join([self._start, orjson.dumps(reply), b"]"])
+        return {self._key: value} if len(value) <= MAX_RECORD_BYTES else {}
 
 
 async def load_response(id: str, cache_salt: str, fetch: Fetch) -> list[Message]:
@@ -32,4 +38,4 @@ async def load_response(id: str, cache_salt: str, fetch: Fetch) -> list[Message]
 
 
 def _key(id: str, cache_salt: str) -> bytes:
-    return digest(["response 1", cache_salt, id])
+    return digest(["response 2", cache_salt, id])

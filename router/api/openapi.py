@@ -1,0 +1,181 @@
+"""The OpenAPI document, made from the request bodies.
+
+Fields that take several shapes are read by hand, for exact errors. Their shapes are given here.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Request, Response
+from pydantic.json_schema import models_json_schema
+
+from ..request_limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
+from . import schemas
+from .errors import json_response
+from .job import Json
+from .key_guard import OPEN_PATHS
+from .responses import body as responses
+
+
+class TokenizeChatBody(schemas.ModelBody, schemas.ChatFields):
+    return_token_strs: bool = False
+
+
+_POSTS: dict[str, tuple[str, list[type[schemas.Body]]]] = {
+    "/v1/chat/completions": ("Answers a conversation", [schemas.ChatBody]),
+    "/v1/responses": ("Answers in the Responses format", [responses.ResponsesBody]),
+    "/v1/completions": ("Continues a text or token ids", [schemas.CompletionBody]),
+    "/tokenize": (
+        "Gives the ids of a text or of messages",
+        [schemas.TokenizeBody, TokenizeChatBody],
+    ),
+    "/detokenize": ("Gives the text of token ids", [schemas.DetokenizeBody]),
+}
+_GETS = {
+    "/v1/models": "Lists the one model that is served",
+    "/v1/models/{name}": "Describes the model",
+    "/health": "Answers while the router runs",
+    "/ready": "Answers 200 when requests can be served",
+    "/status": "The workers' state",
+    "/openapi.json": "This document",
+}
+_PARTS: list[type[schemas.Body]] = [
+    schemas.Function,
+    schemas.JsonSchemaFormat,
+    responses.MessageItem,
+    responses.CallItem,
+    responses.ResultItem,
+    responses.ReasoningItem,
+]
+_STRING, _OBJECT = {"type": "string"}, {"type": "object"}
+_Typed = Callable[[str, Json], Json]  # gives fields a `type`, in the way of one route
+
+
+async def openapi_route(request: Request) -> Response:
+    return json_response(openapi_document())
+
+
+@cache
+def openapi_document() -> Json:
+    bodies = [body for _, alternatives in _POSTS.values() for body in alternatives]
+    _, found = models_json_schema(
+        [(model, "validation") for model in bodies + _PARTS],
+        ref_template="#/components/schemas/{model}",
+    )
+    components: Json = found["$defs"]
+    for names, shapes in _shapes().items():
+        for name in names.split():
+            components[name]["properties"] |= shapes
+    nullable = {"type": ["string", "null"]}
+    error = _object(message=_STRING, type=_STRING, param=nullable, code=nullable)
+    components["Error"] = _object(error=error)
+    paths: Json = {path: {"get": _operation(summary)} for path, summary in _GETS.items()}
+    in_path = {"name": "name", "in": "path", "required": True, "schema": _STRING}
+    paths["/v1/models/{name}"]["get"]["parameters"] = [in_path]
+    for path in OPEN_PATHS & paths.keys():
+        paths[path]["get"]["security"] = []
+    for path, (summary, alternatives) in _POSTS.items():
+        content = {"application/json": {"schema": _any_of(*map(_reference, alternatives))}}
+        operation: Json = _operation(summary) | {
+            "requestBody": {"required": True, "content": content}
+        }
+        if "stream" in alternatives[0].model_fields:
+            operation["responses"]["200"]["content"]["text/event-stream"] = {}
+        paths[path] = {"post": operation}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Warmturn", "version": version("warmturn")},
+        "paths": paths,
+        "security": [{"key": []}, {}],
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(summary: str) -> Json:
+    def answer(description: str, schema: Json) -> Json:
+        return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+    error = answer("An error", {"$ref": "#/components/schemas/Error"})
+    return {
+        "summary": summary,
+        "responses": {"200": answer("The answer", _OBJECT), "default": error},
+    }
+
+
+def _shapes() -> dict[str, Json]:
+    """By the names of the bodies that have them."""
+    function, schema = _reference(schemas.Function), _reference(schemas.JsonSchemaFormat)
+    ids = _list({"type": "integer", "minimum": 0}, minItems=1)
+    stops = schemas.SamplingBody.model_json_schema()["properties"]["stop"]
+    text = _text("input_text", "output_text", "reasoning_text", "text")
+    item = _any_of(
+        _reference(responses.MessageItem),
+        _flat("function_call", _reference(responses.CallItem)),
+        _flat("function_call_output", _reference(responses.ResultItem)),
+        _flat("reasoning", _reference(responses.ReasoningItem)),
+    )
+    prompts = _list(_any_of(_STRING, ids), minItems=1, maxItems=MAX_PROMPTS)
+    return {
+        "ChatBody CompletionBody ResponsesBody": {"stop": _any_of(stops["items"], stops)},
+        "ChatBody TokenizeChatBody": _tool_fields(function, _nested),
+        "ChatBody": {"response_format": _format(schema, _nested)},
+        "ChatMessage": {"content": _any_of(_text("text"), {"type": "null"})},
+        "CalledFunction": {"arguments": _any_of(_STRING, _OBJECT)},
+        "CompletionBody": {"prompt": _any_of(_STRING, ids, prompts)},
+        "ResponsesBody": _tool_fields(function, _flat)
+        | {"input": _any_of(_STRING, _list(item, maxItems=MAX_MESSAGES))},
+        "TextOptions": {"format": _format(schema, _flat)},
+        "MessageItem ReasoningItem": {"content": text},
+        "ResultItem": {"output": text},
+    }
+
+
+def _tool_fields(function: Json, typed: _Typed) -> Json:
+    tool = typed("function", function)
+    tools = _list(tool, maxItems=MAX_TOOLS)
+    allowed = typed("allowed_tools", _object(mode=_word("auto", "required"), tools=tools))
+    return {
+        "tools": tools,
+        "tool_choice": _any_of(_word("auto", "required", "none"), tool, allowed),
+    }
+
+
+def _format(schema: Json, typed: _Typed) -> Json:
+    return _any_of(_object(type=_word("text", "json_object")), typed("json_schema", schema))
+
+
+def _text(*kinds: str) -> Json:
+    return _any_of(_STRING, _list(_object(type=_word(*kinds), text=_STRING)))
+
+
+def _nested(kind: str, fields: Json) -> Json:
+    return _object(type=_word(kind), **{kind: fields})
+
+
+def _flat(kind: str, fields: Json) -> Json:
+    return {"allOf": [_object(type=_word(kind)), fields]}
+
+
+def _object(**properties: Any) -> Json:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _list(items: Json, **bounds: int) -> Json:
+    return {"type": "array", "items": items, **bounds}
+
+
+def _word(*words: str) -> Json:
+    return {"type": "string", "enum": list(words)}
+
+
+def _any_of(*shapes: Json) -> Json:
+    return shapes[0] if len(shapes) == 1 else {"anyOf": list(shapes)}
+
+
+def _reference(model: type[schemas.Body]) -> Json:
+    return {"$ref": f"#/components/schemas/{model.__name__}"}

@@ -1,0 +1,127 @@
+"""Jinja's sandbox, with bounds on a template's time and on the size of what it builds."""
+
+import time
+from collections.abc import Iterable, Iterator, Sized
+from contextvars import ContextVar
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..request_limits import MAX_TEXT_CHARACTERS
+
+_MAX_LENGTH = 2 * MAX_TEXT_CHARACTERS
+_MAX_BITS = 1 << 16
+# These allocate as much as a number tells them to.
+_PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice"}
+_MAX_PADDING = 4096
+
+# In the thread's CPU time, so that a busy machine fails no template.
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        del self.globals["lipsum"]
+        self.filters.update(_each=_each, _bounded=_bounded, _padding=_padding)
+
+    def load_bounded(self, source: str) -> jinja2.Template:
+        tree = self.parse(source)
+        _add_checks(tree).set_environment(self)
+        return self.from_string(tree)
+
+    def run(self, template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
+        _deadline.set(time.thread_time() + seconds)
+        return template.render(variables)
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        """Jinja joins the output of a template, a macro or a block with this."""
+        kept, length = [], 0
+        for piece in pieces:
+            _check_length(length := length + len(piece))
+            kept.append(piece)
+        return "".join(kept)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator != "+" and isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length()
+            if max(bits, right.bit_length()) > _MAX_BITS:
+                raise SecurityError("it computes a number that is too large")
+        elif operator == "*":
+            for repeated, times in ((left, right), (right, left)):
+                if isinstance(repeated, Sized) and isinstance(times, int):
+                    _check_length(len(repeated) * times)
+        return _bounded(context, super().call_binop(context, operator, left, right))
+
+
+def _add_checks(node: nodes.Node) -> nodes.Node:
+    """Every way to repeat passes through a loop or a call, and is timed there."""
+    for name, value in node.iter_fields():
+        if isinstance(value, nodes.Node):
+            checked = _add_checks(value)
+            # Jinja needs these to stay the kind of node that they are.
+            is_fixed = name in ("call", "filter") or (name == "node" and _is_block_filter(value))
+            setattr(node, name, value if is_fixed else checked)
+        elif isinstance(value, list):
+            value[:] = [_add_checks(x) if isinstance(x, nodes.Node) else x for x in value]
+    if isinstance(node, nodes.For):
+        node.iter = _through("_each", node.iter)
+    if isinstance(node, nodes.Filter | nodes.Call) and _name_of(node) in _PADDING:
+        node.args = [_through("_padding", argument) for argument in node.args]
+        for keyword in node.kwargs:
+            keyword.value = _through("_padding", keyword.value)
+    if isinstance(node, nodes.Filter | nodes.Call | nodes.Concat):
+        return _through("_bounded", node)
+    return node
+
+
+def _is_block_filter(node: nodes.Node | None) -> bool:
+    return node is None or (isinstance(node, nodes.Filter) and _is_block_filter(node.node))
+
+
+def _name_of(node: nodes.Filter | nodes.Call) -> str:
+    return node.name if isinstance(node, nodes.Filter) else getattr(node.node, "attr", "")
+
+
+def _through(check: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, check, [], [], None, None, lineno=node.lineno)
+
+
+# A filter that takes the context is not run at compile time.
+@jinja2.pass_context
+def _each(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+@jinja2.pass_context
+def _bounded(context: Context, value: Any) -> Any:
+    _check_time()
+    if isinstance(value, (str, list, tuple)):
+        _check_length(len(value))
+    return value
+
+
+@jinja2.pass_context
+def _padding(context: Context, value: Any) -> Any:
+    if isinstance(value, int) and value > _MAX_PADDING:
+        raise SecurityError(f"it pads by more than {_MAX_PADDING:,}")
+    return value
+
+
+def _check_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise SecurityError("it runs for too long")
+
+
+def _check_length(length: int) -> None:
+    if length > _MAX_LENGTH:
+        raise SecurityError(f"it writes more than {_MAX_LENGTH:,} characters")
