@@ -18,7 +18,7 @@ TOKENS = random_tokens(4000, seed=0)
 
 class Worker:
     def __init__(self, name, max_model_len=8192, weights="a", token_seconds=1e-3, link=2e-5):
-        self.ready, self.address = True, name
+        self.ready, self.address, self.group = True, name, [self]
         self.cache, self.load = CacheView(), LoadView()
         self.report = pb.Report(
             id=name,
