@@ -1,5 +1,6 @@
 """Runs one API request on the workers, and yields its choices' text as it comes."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -132,6 +133,8 @@ class Generation:
             if prompt.follows_a_reply if self._is_chat else len(self.prompts) == 1:
                 await self._shared.placer.recognise(turn)
             await run.begin(turn)
+            if len(self.prompts) > 1:
+                await asyncio.sleep(0)  # hashing a whole batch would hold up other streams
 
     def _explanation(self) -> str:
         if not (first := self._runs[0].attempt) or not self.route:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NoReturn
 
+from ..wire.addresses import is_loopback
 from .link import Link
 from .names import Name
 
@@ -93,8 +94,9 @@ class Membership:
         staying = [x for key, x in self._all.items() if x.connected and key not in self._left]
         reached = {link.report.id for link in staying}
         for link in staying:
-            members = link.report.roster.members
-            yield from ((link.role, x.address) for x in members if x.id not in reached)
+            for member in link.report.roster.members:
+                if member.id not in reached:
+                    yield link.role, seen_from_here(member.address, link.address)
 
     def _drop(self, key: _Key) -> None:
         link = self._all.pop(key)
@@ -123,6 +125,14 @@ class Membership:
             families = {_is_ipv6(link) for link in links if link.report.id}
             families = families or {_is_ipv6(link) for link in links[:1]}
             yield from (link for link in links if _is_ipv6(link) not in families)
+
+
+def seen_from_here(member: str, reporter: str) -> str:
+    """Ranks on one host know each other by loopback, which is then the host of their reporter."""
+    (host, _, port), reporter_host = member.rpartition(":"), reporter.rpartition(":")[0]
+    if is_loopback(host.strip("[]")) and not is_loopback(reporter_host.strip("[]")):
+        return f"{reporter_host}:{port}"
+    return member
 
 
 def _is_ipv6(link: Link) -> bool:

@@ -88,7 +88,7 @@ class Placer:
         if routing == "local" and turn.is_later:
             return True
         weights = (self._settings.ttft_weight, self._settings.tpot_weight)
-        if not there.decode.load.streams:
+        if not forecast.group_streams(there.decode):
             # Here an append slows nobody, so it leaves only for a gain that cannot be fit noise.
             margin = max(local.ttft * (1 - 1 / _FIT_NOISE), there.decode.report.costs.step_budget)
             local = replace(local, ttft=max(local.ttft - margin, 0))

@@ -14,6 +14,7 @@ from ..placer import Placer
 from ..records import Records
 from ..run import Shared
 from ..status import worker_statuses
+from ..traces import record_trace
 from .errors import install_error_handlers, json_response
 from .job import Job, Json
 from .key_guard import KeyGuard
@@ -82,6 +83,9 @@ class _Api:
             }
         )
 
+    async def trace(self, request: Request) -> Response:
+        return json_response(await record_trace(self._cluster.links, request.query_params))
+
     async def _reply(
         self,
         read: Callable[[Request], Awaitable[CreateJob]],
@@ -137,6 +141,7 @@ def create_app(
         ("GET", "/health", api.health),
         ("GET", "/ready", api.ready),
         ("GET", "/status", api.status),
+        ("GET", "/trace", api.trace),
         ("GET", "/openapi.json", openapi_route),
     ]:
         app.add_route(path, endpoint, methods=[method])

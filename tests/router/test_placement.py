@@ -232,6 +232,22 @@ def test_a_prefill_worker_whose_pull_failed_is_rested_until_it_restarts():
     assert place(chooser, random_tokens(100, 3)).summary == REMOTE
 
 
+def test_history_on_a_draining_worker_is_pulled_from_it():
+    draining = holder("old")
+    draining.ready = False
+    assert route([], [Worker("d"), draining], 1050) == ("d", "old", "")
+    assert route([Worker("p")], [Worker("d"), draining], 1050) == ("d", "old", "")
+    assert route([Worker("p")], [Worker("d"), draining], 1050, routing="pd") == ("d", "p", "old")
+
+
+def test_a_resumed_reply_needs_a_worker_with_room_for_it():
+    start = pb.Start(prompt=TOKENS[:40], sampling=sampling(max_tokens=1000), flexible=True)
+    start.resumed.add(generated=TOKENS[40:740])
+    chooser = placer([], [Worker("cramped", 740).reports("added", TOKENS[:740]), Worker("d", 900)])
+    assert chooser.place(start, Turn.of(start, False)).route.decode.address == "d"
+    assert start.sampling.max_tokens == 860
+
+
 def test_an_idle_worker_keeps_a_turn_unless_prefill_is_clearly_faster():
     assert route([Worker("p", token_seconds=0.85e-3)], [holder()], 3000) == LOCAL
     assert route([Worker("p", token_seconds=0.3e-3)], [holder()], 3000) == PULLED

@@ -1,0 +1,50 @@
+"""What one router learns of another's turns."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from warmturn.router.turn_notes import TurnNotes
+from warmturn.router.worker_view import CacheView
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.pages import extend_chain
+
+TOKENS = list(range(100, 200))
+
+
+def chain(tokens):
+    return extend_chain([b"root"], tokens)
+
+
+def holder(notes, *lengths):
+    records = [notes.write(chain(TOKENS[:length]), TOKENS[:length]) for length in lengths]
+
+    async def recall(wanted, seconds):
+        return pb.Records(records=[record for record in records if record.key in wanted.keys])
+
+    client = SimpleNamespace(recall=recall)
+    return SimpleNamespace(client=client, cache=CacheView(), report=pb.Report(id="d"))
+
+
+def find(notes, prompt, link):
+    return asyncio.run(notes.find(chain(prompt), prompt, [link]))
+
+
+@pytest.mark.parametrize("length", [20, 32, 47])
+def test_the_longest_turn_is_found_to_the_token_and_continued_once(length):
+    link, notes = holder(TurnNotes(9), 5, length), TurnNotes(9)
+    assert find(notes, TOKENS, link) == (length, "d")
+    assert link.cache.held(chain(TOKENS)) == length // 16 * 16
+    assert find(notes, TOKENS, link) is None
+
+
+def test_a_prompt_that_does_not_go_on_from_a_turn_is_not_its_next():
+    link = holder(TurnNotes(9), 40)
+    for prompt in (TOKENS[:40], TOKENS[:35], [*TOKENS[:39], 1, 2]):
+        assert find(TurnNotes(9), prompt, link) is None
+
+
+def test_a_router_s_own_turns_are_no_news():
+    notes = TurnNotes(9)
+    assert find(notes, TOKENS, holder(notes, 40)) is None
