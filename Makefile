@@ -4,13 +4,18 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard engine/kernels/native/*)
 
-.PHONY: serve test lint install install-dev kernels proto pins clean
+.PHONY: serve test chaos lint install install-dev kernels proto pins clean
 
 serve: install
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# `make chaos SEED=7 CHAOS_SECONDS=60` repeats a schedule, or shortens it.
+CHAOS_SECONDS ?= 600
+chaos: install-dev
+	CHAOS_SECONDS=$(CHAOS_SECONDS) CHAOS_SEED=$(or $(SEED),$$$$) $(BIN)/pytest tests/chaos --timeout 0 -s
 
 lint: install-dev
 	$(BIN)/ruff check .

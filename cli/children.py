@@ -60,6 +60,8 @@ class Child:
                 continue
             if not report:
                 return await self._exited()
+            if report.startswith("error "):
+                return f"{await self._exited()}: {report.removeprefix('error ')}"
             if report == "stalled":
                 break
             missed = 0

@@ -1,5 +1,6 @@
 """Follows conversations from turn to turn: their place in the queue, and their pins."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 from ..engine.policy import Retention
 from ..engine.request import Request
 from ..wire.costs import prefill_seconds
+from ..wire.handover_pb2 import PinnedConversation
 from ..wire.turn_table import TurnTable
 from ..worker.worker import Worker
 from .pins import Pin, Pins
@@ -23,8 +25,8 @@ _PINNED_SECONDS = 10.0
 _MAX_TOOL_NAME = 128
 
 
-@dataclass
-class _Turn:
+@dataclass(eq=False)
+class Turn:
     born: float  # when the conversation first arrived
     calls: int = 0  # turns in a row that ended in a tool call
     tool: str = ""
@@ -32,6 +34,7 @@ class _Turn:
     at: float = 0.0  # when it closed; for a turn under way, when it arrived
     pin: Pin | None = None
     cache_salt: str = ""
+    prompt_tokens: int = 0
 
 
 class Conversations(Retention):
@@ -40,15 +43,15 @@ class Conversations(Retention):
         self._pins = Pins(worker.steps, worker.pins)
         self._gaps = ToolGaps()
         # By prompt, not by reply: a client may change the reply and still be the same conversation.
-        self._closed: TurnTable[_Turn] = TurnTable(_MAX_CONVERSATIONS)
-        self._open: WeakKeyDictionary[Request, _Turn] = WeakKeyDictionary()
+        self._closed: TurnTable[Turn] = TurnTable(_MAX_CONVERSATIONS)
+        self._open: WeakKeyDictionary[Request, Turn] = WeakKeyDictionary()
         self._evicted_wait = 0.0
 
     def arrive(self, request: Request, cache_salt: str = "") -> None:
         """Call this before the request is queued."""
         now = time.monotonic()
         found = self._closed.take(request.chain, request.prompt)
-        turn = self._open[request] = found[1] if found else _Turn(born=now)
+        turn = self._open[request] = found[1] if found else Turn(born=now)
         if turn.tool:
             self._gaps.observe_gap(turn.tool, now - turn.at)
         turn.at, turn.cache_salt = now, cache_salt
@@ -61,7 +64,8 @@ class Conversations(Retention):
         now, before = time.monotonic(), self._open[first]
         tool = "+".join(sorted(set(tools)))[:_MAX_TOOL_NAME]
         length = min(len(choice.prompt) + accepted, len(choice.tokens))
-        turn = _Turn(before.born, before.calls + 1 if tool else 0, tool, length, now)
+        turn = Turn(before.born, before.calls + 1 if tool else 0, tool, length, now)
+        turn.cache_salt, turn.prompt_tokens = before.cache_salt, len(choice.prompt)
         if before.calls and not tool:
             self._gaps.observe_job(before.calls + 1)
         if tool:
@@ -71,6 +75,41 @@ class Conversations(Retention):
             self._closed.pop_oldest()
             if oldest.tool:  # its pin, if it is still there, runs out by itself
                 self._gaps.observe_gap(oldest.tool, math.inf)
+
+    def pinned(self) -> list[Turn]:
+        """The turns that wait for a tool under a pin."""
+        return [turn for turn in self._closed.values() if turn.pin and turn.pin in self._pins]
+
+    def export(self, turn: Turn) -> PinnedConversation | None:
+        """For a peer to `adopt`. None if its pin is gone."""
+        if turn.pin is None or turn.pin not in self._pins:
+            return None
+        # Pins keep no tokens, since many may share one long prefix.
+        index, now = self._worker.steps.scheduler.pool.index, time.monotonic()
+        tokens = list(itertools.chain.from_iterable(map(index.tokens_in, turn.pin.pages)))
+        del tokens[turn.length :]
+        return PinnedConversation(
+            tokens=tokens,
+            cache_salt=turn.cache_salt,
+            prompt_tokens=turn.prompt_tokens,
+            tool=turn.tool,
+            calls=turn.calls,
+            age_seconds=now - turn.born,
+            waited_seconds=now - turn.at,
+            pin_seconds=turn.pin.expires - now,
+        )
+
+    def adopt(self, request: Request, given: PinnedConversation) -> None:
+        """Go on where a peer left off. The request has brought the tokens into the cache."""
+        now, length = time.monotonic(), len(request.tokens)
+        turn = Turn(
+            now - given.age_seconds, given.calls, given.tool, length, now - given.waited_seconds
+        )
+        turn.cache_salt, turn.prompt_tokens = given.cache_salt, min(given.prompt_tokens, length)
+        if self._pin != "off":
+            pages, rebuild = self._cached(request, length)
+            turn.pin = self._pins.make(pages, given.pin_seconds, turn.born, rebuild)
+        self._forget(self._closed.put(request.chain, request.tokens, turn.prompt_tokens, turn))
 
     def give_way(self, request: Request, shortfall: int, urgent: bool) -> bool:
         return self._pins.give_way(request, shortfall, urgent)
@@ -84,13 +123,10 @@ class Conversations(Retention):
                 self._evicted_wait += (time.monotonic() - turn.at - self._evicted_wait) / 8
             turn.tool = ""
 
-    def _make_pin(self, choice: Request, turn: _Turn) -> Pin | None:
+    def _make_pin(self, choice: Request, turn: Turn) -> Pin | None:
         if self._pin == "off" or not self._worker.engine.settings.enable_prefix_caching:
             return None
-        match = self._worker.steps.scheduler.pool.index.match(
-            choice.chain, choice.tokens, turn.length
-        )
-        rebuild = prefill_seconds(self._worker.steps.fit.costs, 0, match.tokens)
+        pages, rebuild = self._cached(choice, turn.length)
         status = self._worker.pins
         status.pressure = self._pins.pressure()
         if self._pin == "learned":
@@ -101,8 +137,14 @@ class Conversations(Retention):
         if turn.tool not in status.seconds_by_tool and len(status.seconds_by_tool) >= MAX_TOOLS:
             del status.seconds_by_tool[next(iter(status.seconds_by_tool))]
         status.seconds_by_tool[turn.tool] = seconds
-        return self._pins.make(match.all_pages, seconds, turn.born, rebuild) if seconds else None
+        return self._pins.make(pages, seconds, turn.born, rebuild) if seconds else None
 
-    def _forget(self, turn: _Turn | None) -> None:
+    def _cached(self, request: Request, length: int) -> tuple[list[int], float]:
+        """The pages that hold its first tokens, and the time that computing them would take."""
+        steps = self._worker.steps
+        match = steps.scheduler.pool.index.match(request.chain, request.tokens, length)
+        return match.all_pages, prefill_seconds(steps.fit.costs, 0, match.tokens)
+
+    def _forget(self, turn: Turn | None) -> None:
         if turn is not None and turn.pin is not None:
             self._pins.release(turn.pin)

@@ -19,6 +19,7 @@ class Pin:
     pages: list[int]
     born: float  # when its conversation first arrived
     rebuild_seconds: float
+    expires: float
     timer: asyncio.TimerHandle | None = None
 
 
@@ -31,9 +32,12 @@ class Pins:
         self._harm_seconds = 0.0
         self._harm_at = time.monotonic()
 
+    def __contains__(self, pin: Pin) -> bool:
+        return pin in self._pins
+
     def make(self, pages: list[int], seconds: float, born: float, rebuild_seconds: float) -> Pin:
         cap = int(self._pool.total * MAX_SHARE)
-        pin = Pin(pages[:cap], born, rebuild_seconds)
+        pin = Pin(pages[:cap], born, rebuild_seconds, time.monotonic() + seconds)
         pin.timer = asyncio.get_running_loop().call_later(seconds, self._expire, pin)
         self._pins.add(pin)
         self._pool.pin(pin.pages)

@@ -7,28 +7,37 @@ from functools import partial
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
+from ..wire.handover_pb2 import Adoption, Peers
 from ..wire.outbox import Outbox
 from ..wire.pages import extend_chain
 from ..wire.record_store import RecordStore
 from ..wire.settings import DecodeSettings
 from ..worker import lending
 from ..worker.worker import Worker
+from .adoption import adopt
 from .conversations import Conversations
 from .generation import Generation, Shared, failure_output
 from .grammar import Grammars
+from .handover import Handover
 
 
 def handlers(settings: DecodeSettings, worker: Worker) -> rpc.Handlers:
     conversations = worker.steps.scheduler.retention = Conversations(worker, settings.pin)
     grammars = Grammars(worker.engine.folder, worker.engine.vocabulary)
     shared = Shared(worker, conversations, grammars, RecordStore())
+    handover = Handover(worker, conversations, shared.records)
+    worker.drain.wait_for("the handover", handover.outstanding)
     sessions: set[_Session] = set()
     # A turn is over only at its Close, which brings its records.
     worker.drain.wait_for("turns", lambda: any(session.busy for session in sessions))
     return (
-        rpc.generate_handler(lambda context: _Session(shared, context).run(sessions))
+        rpc.generate_handler(lambda context: _Session(shared, handover, context).run(sessions))
         | rpc.lease_handler(partial(_lend_cached, worker))
         | rpc.recall_handler(partial(_recall, shared.records))
+        | rpc.unary_handler("OfferPeers", Peers, handover.offer)
+        | rpc.unary_handler(
+            "Adopt", Adoption, partial(adopt, worker, conversations, shared.records)
+        )
     )
 
 
@@ -47,8 +56,8 @@ def _recall(records: RecordStore, wanted: pb.RecordKeys) -> pb.Records:
 
 
 class _Session:
-    def __init__(self, shared: Shared, context: rpc.GenerateContext) -> None:
-        self._shared, self._context = shared, context
+    def __init__(self, shared: Shared, handover: Handover, context: rpc.GenerateContext) -> None:
+        self._shared, self._handover, self._context = shared, handover, context
         self._generations: dict[int, Generation] = {}
         self._outbox: Outbox[pb.Output] = Outbox()
 
@@ -86,6 +95,7 @@ class _Session:
 
     def _close(self, close: pb.Close) -> None:
         self._shared.records.put(close.records)
+        self._handover.note(close.records)
         if generation := self._generations.get(close.request):
             generation.close(close)
             if generation.done:

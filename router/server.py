@@ -20,6 +20,7 @@ from .api.app import create_app
 from .api.lanes import share_the_interpreter
 from .cluster import Cluster
 from .connection import connection_class
+from .handover import offering_peers
 from .model import Model
 from .private_log import keep_prompts_out_of_logs
 
@@ -103,7 +104,7 @@ async def run_router(
     )
     config.load()
     gc.freeze()
-    async with cluster.membership.following():
+    async with cluster.membership.following(), offering_peers(cluster):
         address = join_address(common.host, listener.getsockname()[1])
         log.info("listens on http://%s", address)
         on_listening(address)

@@ -30,6 +30,15 @@ class RecordStore:
             self._values.move_to_end(key)
         return found
 
+    def newest(self, max_bytes: int) -> list[pb.Record]:
+        """The most recently used that fit, the oldest of them first."""
+        records = []
+        for key, value in reversed(self._values.items()):
+            if (max_bytes := max_bytes - _size(key, value)) < 0:
+                break
+            records.append(pb.Record(key=key, value=value))
+        return records[::-1]
+
 
 def _size(key: bytes, value: bytes) -> int:
     return len(key) + len(value) + _ENTRY_BYTES

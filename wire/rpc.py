@@ -33,6 +33,8 @@ _MESSAGE_LIMIT = [("grpc.max_receive_message_length", 256 << 20)]
 _CHANNEL_OPTIONS = [
     *_MESSAGE_LIMIT,
     ("grpc.enable_http_proxy", 0),
+    # A new client must not inherit a connection that was cut off.
+    ("grpc.use_local_subchannel_pool", 1),
     # The defaults back off to two minutes, which would hide a restarted worker for that long.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),

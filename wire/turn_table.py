@@ -1,7 +1,7 @@
 """Recognises a conversation by its tokens, with no help from the client."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 from .pages import PAGE_TOKENS
@@ -42,6 +42,9 @@ class TurnTable(Generic[_Value]):
                     if (key := _key(chain, tokens, length)) in self._values:
                         return length, self._remove(key)
         return None
+
+    def values(self) -> Iterable[_Value]:
+        return self._values.values()
 
     def oldest(self) -> _Value | None:
         return next(iter(self._values.values()), None)

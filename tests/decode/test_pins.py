@@ -2,59 +2,14 @@
 
 import asyncio
 import contextlib
-import itertools
 
 import pytest
 
-from tests.support.engines import random_tokens, sampling
+from tests.support.decode_client import Router, fresh
 from tests.support.forks import Forked
-from warmturn.wire import rpc
 from warmturn.wire import worker_pb2 as pb
 
 POOL = 1024
-_seeds = itertools.count()
-
-
-def fresh(length):
-    return random_tokens(length, next(_seeds))
-
-
-class Router:
-    def __init__(self, address):
-        self.client = rpc.WorkerClient(address)
-
-    async def turn(self, prompt, tool=None, close=True, max_tokens=4, **fields):
-        """Returns the tokens so far, how many were cached, and any failure."""
-        call = self.client.generate()
-        start = pb.Start(
-            prompt=prompt, sampling=sampling(max_tokens=max_tokens), choices=1, **fields
-        )
-        await call.write(pb.Commands(commands=[pb.Command(start=start)]))
-        outputs = []
-        while not outputs or not (outputs[-1].finish or outputs[-1].HasField("failure")):
-            outputs += (await call.read()).outputs
-        if close:
-            closing = pb.Close(accepted=max_tokens, tools=[tool] if tool else [])
-            await call.write(pb.Commands(commands=[pb.Command(close=closing)]))
-        else:
-            await self.until(lambda report: report.kv.in_use == 0)
-        await call.done_writing()
-        await call.code()
-        self.failure = outputs[-1].failure
-        return prompt + [t for output in outputs for t in output.tokens], outputs[-1].cached_tokens
-
-    async def flood(self, at_once=1):
-        for _ in range(8):
-            await asyncio.gather(*(self.turn(fresh(200)) for _ in range(at_once)))
-
-    async def report(self):
-        return await self.client.describe(60)
-
-    async def until(self, condition):
-        async with asyncio.timeout(60):
-            while not condition(report := await self.report()):  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-        return report
 
 
 @pytest.fixture

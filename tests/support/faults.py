@@ -1,6 +1,7 @@
 """Places where a test can hold up a server process. `forks` installs them before its `main`."""
 
 import asyncio
+import contextlib
 import importlib
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ class Gate:
 
     def __init__(self, folder, name):
         self._shut, self._reached = Path(folder, f"{name}.shut"), Path(folder, f"{name}.reached")
+        self._ticket = Path(folder, f"{name}.ticket")
 
     def __enter__(self):
         self._reached.unlink(missing_ok=True)
@@ -28,7 +30,13 @@ class Gate:
     def reached(self):
         return self._reached.exists()
 
+    def let_one_through(self):
+        self._ticket.touch()
+
     def blocks(self):
+        with contextlib.suppress(FileNotFoundError):
+            self._ticket.unlink()
+            return False
         if shut := self._shut.exists():
             self._reached.touch()
         return shut
@@ -74,3 +82,27 @@ def _behind(gate, function):
         return function(*arguments, **keywords)
 
     return held
+
+
+def print_pins():
+    from warmturn.decode.pins import Pins
+
+    make = Pins.make
+
+    def printing(pins, pages, seconds, *rest):
+        print("pinned for", seconds, flush=True)
+        return make(pins, pages, seconds, *rest)
+
+    Pins.make = printing
+
+
+def pretend_tool_calls():
+    """Replies of odd length count as tool calls, which a random model would never make."""
+    from warmturn.decode.conversations import Conversations
+
+    close = Conversations.close
+
+    def closing(conversations, first, choice, accepted, tools):
+        close(conversations, first, choice, accepted, ["tool"] * (accepted % 2))
+
+    Conversations.close = closing

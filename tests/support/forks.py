@@ -6,14 +6,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 from tests.support import faults
 from tests.support.servers import Process
 
+# Servers set these for themselves, but here the libraries that read them are loaded first.
+os.environ |= {"NIXL_LOG_LEVEL": "FATAL", "UCX_LOG_LEVEL": "error", "GRPC_VERBOSITY": "NONE"}
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "pytest",
+        "openai",
         "nixl",
         "warmturn.cli.main",
         "warmturn.decode.service",
@@ -80,6 +84,12 @@ def _main(arguments, env, log, constants, prepare):
     os.environ.update(env)
     if prepare:
         prepare()
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     faults.install(log.parent, constants)
     sys.argv = ["warmturn", *arguments]
     main()
+
+
+def _end_with_the_tests():
+    multiprocessing.parent_process().join()
+    os._exit(1)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -137,6 +138,19 @@ class Api:
             "tokens": body["choices"][0]["token_ids"],
             "cached": body["usage"]["prompt_tokens_details"]["cached_tokens"],
         }
+
+    @contextlib.contextmanager
+    def abandoned(self, prompt, **fields):
+        """A completion whose client hangs up at the end of the block."""
+        host, port = self.url.removeprefix("http://").split(":")
+        data = json.dumps({"prompt": prompt, "ignore_eos": True} | fields).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(data)}\r\n\r\n"
+        with socket.create_connection((host, int(port))) as connection:
+            connection.sendall(head.encode() + data)
+            yield
+
+    def kv(self, state, role=None):
+        return sum(worker["kv"][state] for worker in self.workers(role))
 
     def workers(self, role=None):
         return [w for w in self.json("/status")["workers"] if role in (None, w["role"])]

@@ -1,0 +1,68 @@
+"""Takes over the records and pinned conversations of a peer that is draining."""
+
+import asyncio
+import contextlib
+
+from ..engine.request import Event, Request, Reserved
+from ..wire.errors import RequestError
+from ..wire.handover_pb2 import Adopted, Adoption
+from ..wire.pages import pages_for
+from ..wire.record_store import RecordStore
+from ..worker.worker import Worker
+from .conversations import Conversations
+
+_RESERVE_SECONDS = 5.0
+
+
+async def adopt(
+    worker: Worker, conversations: Conversations, records: RecordStore, adoption: Adoption
+) -> Adopted:
+    if worker.drain.begun.is_set():
+        return Adopted(refusal=f"{worker.id} is draining too")
+    known = records.get(record.key for record in adoption.records)
+    records.put(record for record in adoption.records if record.key not in known)
+    if adoption.HasField("conversation"):
+        conversation = adoption.conversation
+        root = worker.root(conversation.cache_salt)
+        request = Request(list(conversation.tokens), root, remote=True)
+        try:
+            await _pull(worker, request, adoption.address, conversation.cache_salt)
+        except RequestError as error:
+            return Adopted(refusal=error.message)
+        conversations.adopt(request, conversation)
+    return Adopted()
+
+
+async def _pull(worker: Worker, request: Request, address: str, cache_salt: str) -> None:
+    """Bring the request's tokens into the cache. None is computed: its next turn may never come."""
+    worker.check_admissible(request.prompt, 0)
+    pool, length = worker.steps.scheduler.pool, len(request.tokens)
+    match = pool.index.match(request.chain, request.tokens, length)
+    if match.tokens == length:
+        return
+    # It is not worth holding up the queue, or breaking a pin.
+    if pages_for(length) - len(match.pages) > pool.available_after_sharing(match.pages):
+        raise RequestError(f"{worker.id} has no room")
+    reserved = asyncio.Event()
+
+    async def fill() -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(reserved.wait(), _RESERVE_SECONDS)
+            await worker.puller.fill(request, address, cache_salt)
+        worker.steps.close(request)  # before a step can compute what did not come
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Reserved):
+            reserved.set()
+        else:  # it was preempted, or another request brought its tokens
+            filling.cancel()
+
+    filling = asyncio.create_task(fill())
+    worker.steps.add(request, listen)
+    try:
+        await asyncio.wait([filling])
+    finally:
+        filling.cancel()
+        worker.steps.close(request)
+    if pool.index.match(request.chain, request.tokens, length).tokens < length:
+        raise RequestError(f"{worker.id} could not pull the conversation")
