@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gc
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -96,12 +97,15 @@ def _parse(pieces: list[bytes]) -> dict[str, Any]:
     pieces.clear()
     if len(body) > MAX_JSON_CONTAINERS:
         check_value_counts([body], None)
+    gc.disable()  # it would go over the new objects again and again, all in this one call
     try:
         data = orjson.loads(body)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg:  # the parser's own limit, which is far above ours
             raise over_limit(None, MAX_BODY_DEPTH, "levels of nesting") from error
         raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from error
+    finally:
+        gc.enable()
     if not isinstance(data, dict):
         raise RequestError("the body must be a JSON object", code="invalid_json")
     for name, value in data.items():

@@ -14,8 +14,8 @@ from ...wire.checkpoint import Checkpoint
 from ...wire.errors import RequestError, StartupError
 from .sandbox import Sandbox
 
-# Of CPU time. Real templates take under a hundredth of this.
-_SECONDS, _SECONDS_A_MESSAGE = 2.0, 0.001
+# Of CPU time. Real templates take a fraction of this on the largest request.
+_SECONDS, _SECONDS_A_MESSAGE = 4.0, 0.001
 
 
 class _GenerationTag(Extension):

@@ -6,7 +6,7 @@ does to a string, such as trimming it, changing its case or writing it as JSON.
 
 import re
 from collections.abc import Collection, Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 # No end of it is also a start of it, so two cannot overlap. Turn records hold it.
@@ -44,24 +44,16 @@ class Markers:
                 yield found.span()
                 at = found.start() + 1
 
-    def is_part_of_one(self, text: str) -> bool:
-        return 0 < len(text) < self._longest and text in self._all
-
     def disguise(self, text: str, but: Collection[str] = (), is_label: bool = False) -> str:
         """Also disguises a part of a marker that the text around this one could complete.
 
         A template may put a label, even a plain word, between the brackets of a marker.
         """
-        places = {start for start, end in self.find(text) if text[start:end] not in but}
-        if core := text.strip():
-            head, tail = core[: self._longest], core[-self._longest :]
-            first = text.index(core[0])
-            if (self.is_part_of_one(core) and (is_label or _PUNCTUATION.search(core))) or any(
-                head[:at] in self._ends for at, last in enumerate(head, 1) if last in self._last
-            ):
-                places |= set() if core in but else {first}
-            if any(tail[at:] in self._starts for at, c in enumerate(tail) if c in self._first):
-                places.add(first + len(core) - 1)
+        places = set(self._parts_at_edges(text, is_label)) if text.strip() not in but else set()
+        if len(text) > _SLICE_CHARACTERS or self._pattern.search(text):
+            places |= {start for start, end in self.find(text) if text[start:end] not in but}
+        if not places:
+            return text
         pieces, done = [], 0
         for place in sorted(places):
             pieces += [text[done:place], f"{_DISGUISE}{ord(text[place]):07}"]
@@ -84,6 +76,21 @@ class Markers:
                 yield character, True
                 done = found.end()
         yield text[done:], False
+
+    def _parts_at_edges(self, text: str, is_label: bool) -> Iterator[int]:
+        """Space is not counted, since a template may trim it."""
+        if not (core := text.strip()):
+            return
+        head, tail, first = core[: self._longest], core[-self._longest :], text.index(core[0])
+        may_be_inside = len(core) < self._longest and (is_label or _PUNCTUATION.search(core))
+        if (may_be_inside and core in self._all) or (
+            not self._last.isdisjoint(head) and not self._ends.isdisjoint(accumulate(head))
+        ):
+            yield first
+        if not self._first.isdisjoint(tail) and any(
+            tail[at:] in self._starts for at in range(len(tail))
+        ):
+            yield first + len(core) - 1
 
 
 def _any_of(words: list[str]) -> str:

@@ -19,8 +19,20 @@ _MAX_BITS = 1 << 16
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice"}
 _MAX_PADDING = 4096
 
-# In the thread's CPU time, so that a busy machine fails no template.
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+class _Budget:
+    """Of the thread's CPU time, so that a busy machine fails no template."""
+
+    def __init__(self, seconds: float) -> None:
+        self._end = time.thread_time() + seconds
+        self._soonest = time.monotonic() + seconds  # a clock that is far cheaper to read
+
+    def check(self) -> None:
+        if time.monotonic() > self._soonest and time.thread_time() > self._end:
+            raise SecurityError("it runs for too long")
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -37,7 +49,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(tree)
 
     def run(self, template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
-        _deadline.set(time.thread_time() + seconds)
+        _budget.set(_Budget(seconds))
         return template.render(variables)
 
     @staticmethod
@@ -98,13 +110,13 @@ def _through(check: str, node: nodes.Node) -> nodes.Filter:
 @jinja2.pass_context
 def _each(context: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _check_time()
+        _budget.get().check()
         yield item
 
 
 @jinja2.pass_context
 def _bounded(context: Context, value: Any) -> Any:
-    _check_time()
+    _budget.get().check()
     if isinstance(value, (str, list, tuple)):
         _check_length(len(value))
     return value
@@ -115,11 +127,6 @@ def _padding(context: Context, value: Any) -> Any:
     if isinstance(value, int) and value > _MAX_PADDING:
         raise SecurityError(f"it pads by more than {_MAX_PADDING:,}")
     return value
-
-
-def _check_time() -> None:
-    if time.thread_time() > _deadline.get():
-        raise SecurityError("it runs for too long")
 
 
 def _check_length(length: int) -> None:

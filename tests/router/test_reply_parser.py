@@ -1,6 +1,7 @@
 """Replies are split into reasoning, content and calls, the same however their text arrives."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -22,7 +23,7 @@ from warmturn.router.chat.reply_parser import ReplyParser
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
 FORMATS = [GRANITE, HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
-TOOLS = [Tool(name, "", {}, False, "") for name in "fg"]
+TOOLS = [Tool(name, "", {"properties": {"city": {}}}, False, "") for name in "fg"]
 
 
 def parser(format, thinking=False, must_call=False):
@@ -161,3 +162,76 @@ def test_a_cut_call_stays_out_of_content(format):
         assert read(format, text[:end], cut=True, must_call=True)[1] == ""
         # Unforced, the first few characters could be anything.
         assert read(format, text[:end], cut=True)[1] == "" or end < len('{"name": "f')
+
+
+F, G = '{"name": "f", "arguments": {}}', '{"name": "g", "arguments": {}}'
+BROKEN = ['{"name": oops}', '{"arguments": {}}', "{name: 'g'}", '{"name": 5, "a": [1, {}]}', "{}"]
+
+
+@pytest.mark.parametrize("broken", BROKEN)
+@pytest.mark.parametrize(
+    ("format", "frame"),
+    [
+        (GRANITE, "<tool_call>[F, BROKEN, G] Done"),
+        (GRANITE, "[F]<|tool_call|>[BROKEN]<|tool_call|>[G] Done"),
+        (
+            HERMES,
+            "<tool_call>F</tool_call><tool_call>BROKEN</tool_call><tool_call>G</tool_call>Done",
+        ),
+        (LLAMA, "F; BROKEN; G Done"),
+        (MISTRAL, "[TOOL_CALLS][F BROKEN, G,] Done"),
+        (MISTRAL_NAMED, "[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g BROKEN[TOOL_CALLS]g[ARGS]{} Done"),
+    ],
+)
+def test_a_malformed_later_call_is_dropped_and_what_follows_is_read(format, frame, broken):
+    text = re.sub(r"\b(F|G|BROKEN)\b", lambda word: {"F": F, "G": G}.get(word[0], broken), frame)
+    assert read(format, [text]) == read(format, text) == ("", "Done", [("f", "{}"), ("g", "{}")])
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (HERMES, f"<tool_call>{F}</tool_call><tool_call>g(a=1)</tool_call>"),
+        (HERMES, f'<tool_call>{F}</tool_call><tool_call>{{"name": "g</tool_call>'),
+        (HERMES, f"<tool_call>{F[:-1]}, oops}}</tool_call>"),
+        (HERMES, f"<tool_call>{F}}}</tool_call>"),
+        (GRANITE, f'<tool_call>[{F}, {{"name": "g'),
+        (GRANITE, f"<tool_call>[{F}, g]"),
+        (LLAMA, f'{F}; {{"name": '),
+    ],
+)
+def test_the_debris_of_calls_stays_out_of_content(format, text):
+    assert read(format, [text]) == read(format, text) == ("", "", [("f", "{}")])
+
+
+def test_prose_after_a_call_is_content():
+    assert read(LLAMA, F + "; and so on")[1] == "; and so on"
+
+
+@pytest.mark.parametrize(("format", "opening"), [(LLAMA, ""), (GRANITE, "[")])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"name": "Bob Smith", "age": 3}',
+        '{"type": "object", "name": "Bob"}',
+        '{"parameters": {"rate": 0.1, "steps": [1, 2]}}',
+    ],
+)
+def test_cut_json_that_only_begins_like_a_call_is_content(format, opening, answer):
+    text = opening + answer
+    for end in range(len(text) + 1):
+        assert read(format, text[:end], cut=True) == ("", text[:end], [])
+
+
+def test_a_cut_unmarked_call_is_known_by_its_parameter():
+    assert read(GRANITE, '[{"arguments": {"city": "Os', cut=True) == ("", "", [])
+
+
+@seeded
+@given(st.sampled_from(FORMATS), call_lists, noise, st.booleans(), st.data())
+def test_nothing_after_whole_calls_changes_them(format, calls, after, cut, data):
+    text = format.write(calls) + after
+    whole = read(format, [text], cut)
+    assert read(format, split(data, text), cut) == whole
+    assert [(name, json.loads(arguments)) for name, arguments in whole[2][: len(calls)]] == calls
+    assert not any(marker in whole[1] for marker in format.markers)

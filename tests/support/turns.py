@@ -31,9 +31,9 @@ class LocalChat:
     def encode(self, text):
         return self.model.tokenizer.encode(text)
 
-    def job(self, messages, **fields):
+    def job(self, messages, limit=10**6, **fields):
         body = parse(ChatBody, {"messages": messages} | fields)
-        return asyncio.run(ChatJob.create(self.model, body, self.records.fetch, 10**6))
+        return asyncio.run(ChatJob.create(self.model, body, self.records.fetch, limit))
 
     def prompt(self, messages, **fields):
         return self.job(messages, **fields).prompts[0].tokens
