@@ -16,6 +16,7 @@ from pathlib import Path
 
 import openai
 
+_SHOWN_CHARACTERS = 20_000
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -53,14 +54,19 @@ class Process:
         return self
 
     def __exit__(self, *exception):
+        log = self.close()
+        print(log[-_SHOWN_CHARACTERS:])  # pytest shows it if the test fails
+
+    def close(self):
+        """Returns all that it logged."""
         self.process.send_signal(signal.SIGINT)
         self.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(15)
         self.process.kill()
         self.process.wait()
-        print(self.log)  # pytest shows it if the test fails
-        self._folder.cleanup()
+        with self._folder:
+            return self.log
 
     @property
     def log(self):

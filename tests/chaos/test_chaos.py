@@ -1,0 +1,108 @@
+"""Two prefill and two decode workers under load and a seeded schedule of faults.
+
+CHAOS_SECONDS and CHAOS_SEED set the length and the schedule; `make chaos` runs it for ten minutes.
+"""
+
+import contextlib
+import itertools
+import os
+import random
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos.load import Load, write_conversations
+from tests.chaos.victims import FATAL, SURVIVABLE, Victim, footprint
+from tests.support.forks import Forked
+from tests.support.servers import wait_until
+
+SECONDS = float(os.environ.get("CHAOS_SECONDS", 20))
+SEED = int(os.environ.get("CHAOS_SEED", 1))
+CLIENTS = 8
+MOST_HITS, MAX_RETRIES = 2, 5  # on a busy machine, a short timeout loses workers by itself too
+GROWTH_BYTES, GROWTH_DESCRIPTORS = 16 << 20, 32
+
+
+class Schedule:
+    """The faults of one pool, one at a time, so that one of its workers always lives."""
+
+    def __init__(self, victims, api, load, chance):
+        self.done = Counter()
+        self._victims, self._api, self._load = victims, api, load
+        self._chance = random.Random(chance.random())
+        self._deck = []
+        self._hit = deque(maxlen=MOST_HITS)  # the requests that were open during the latest faults
+
+    def run(self, seconds, at_least, spare_first):
+        """`spare_first` keeps the first worker's process, so that a leak in it would show."""
+        deadline = time.monotonic() + seconds
+        for count in itertools.count():
+            if self._load.failures or (count >= at_least and time.monotonic() > deadline):
+                return
+            self._deck = self._deck or self._chance.sample(SURVIVABLE + FATAL, k=5)
+            fault, victim = self._deck.pop(), self._chance.choice(self._victims)
+            if spare_first and fault in FATAL:
+                victim = self._victims[1]
+            time.sleep(self._chance.uniform(0.2, 1))
+            if len(self._hit) == MOST_HITS:
+                wait_until(lambda: not self._hit[0] & self._load.open_requests(), "old requests")
+            victim.suffer(fault, self._api)
+            self._hit.append(self._load.open_requests())
+            self.done[fault] += 1
+
+
+def test_no_request_fails_no_answer_is_wrong_and_nothing_leaks(tiny_model):
+    print(f"\nseed {SEED}, {SECONDS:g} s")
+    chance = random.Random(SEED)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        pools = [
+            [stack.enter_context(Victim(role, tiny_model)) for _ in range(2)]
+            for role in ("prefill", "decode")
+        ]
+        victims = [*pools[0], *pools[1]]
+        flags = [f"--{victim.role}-at={victim.address}" for victim in victims]
+        flags += ["--worker-timeout-seconds=2", f"--max-retries={MAX_RETRIES}", "--port=0"]
+        router = Forked("router", tiny_model, *flags)
+        stack.callback(router.close)
+        conversations = write_conversations(tiny_model, 16 + int(SECONDS) // 10, chance)
+        api = router.api()
+        for victim in victims:
+            victim.wait_ready(api)
+
+        def half(at_least, spare_first):
+            runs = [threads.submit(s.run, SECONDS / 2, at_least, spare_first) for s in schedules]
+            for run in runs:
+                run.result()
+            lasting = {"router": router} | {pool[0].role: pool[0].server for pool in pools}
+            return {name: footprint(server) for name, server in lasting.items()}
+
+        with Load(router.address, conversations, CLIENTS, chance) as load:
+            schedules = [Schedule(pool, api, load, chance) for pool in pools]
+            before, after = half(3, spare_first=False), half(2, spare_first=True)
+
+        status = api.json("/status")
+        print(dict(load.outcomes), f"{status['resumed_streams']} streams resumed")
+        for pool, schedule in zip(pools, schedules, strict=True):
+            print(pool[0].role, dict(schedule.done))
+        for name in before:
+            (memory, files), (memory_after, files_after) = before[name], after[name]
+            print(
+                f"{name}: {memory >> 20} to {memory_after >> 20} MiB, {files} to {files_after} files"
+            )
+        assert load.failures == []
+        api.wait_idle()
+        wait_until(lambda: api.kv("pinned") == 0, "the pins to run out")
+        assert api.json("/status")["active_requests"] == 0
+        for victim in victims:
+            victim.wait_ready(api)
+            for log in (*victim.logs, victim.server.log, router.log):
+                assert "Traceback" not in log, log[log.index("Traceback") :][:4000]
+        for name in before:
+            assert after[name][0] - before[name][0] < GROWTH_BYTES, name
+            assert after[name][1] - before[name][1] < GROWTH_DESCRIPTORS, name
+        # The run must have met what it is about.
+        assert all(set(schedule.done) == {*SURVIVABLE, *FATAL} for schedule in schedules)
+        assert (
+            min(load.outcomes["correct"], load.outcomes["aborted"], status["resumed_streams"]) > 0
+        )
+        assert min(api.total("preemptions"), api.total("tokens_pulled")) > 0
