@@ -57,8 +57,10 @@ class _Size:
         if math.isnan(self.compared_at):
             self.compared_at = self.communication_share
         due = self.rest <= 0 or abs(self.communication_share - self.compared_at) > _DRIFT
-        ideal = median(max(step.compute, step.communication) / step.total for step in self.recent)
-        if due and (self.split or ideal < _WORTH_TRYING):
+        compute = median(step.compute for step in self.recent)
+        communication = median(step.communication for step in self.recent)
+        promising = max(compute, communication) < _WORTH_TRYING * (compute + communication)
+        if due and (self.split or promising):
             self.trial = []
 
     def _judge(self, trial: list[float]) -> None:

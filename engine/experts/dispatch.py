@@ -20,7 +20,6 @@ _Rows = NDArray[np.float32]
 class Dispatch:
     def __init__(self, owners: NDArray[np.intp], place: int, size: int) -> None:
         """`owners` has, for each expert, the place of the rank that holds it."""
-        self.rows_sent = 0
         self._owners, self._place, self._size = owners, place, size
         self._memory: defaultdict[str, _Rows] = defaultdict(lambda: np.empty(0, np.float32))
         self._rows: list[NDArray[np.intp]] = []  # by place: which of ours go there
@@ -37,7 +36,6 @@ class Dispatch:
         order, fields = np.concatenate(self._rows), _fields(x)
         self._outgoing = self._buffer("outgoing", len(order), sum(f.shape[1] for f in fields))
         np.concatenate([field[order] for field in fields], axis=1, out=self._outgoing)
-        self.rows_sent += len(order)
 
     def dispatch(self, collectives: Collectives) -> None:
         self._coming = [count for (count,) in collectives.swap([[count] for count in self._going])]

@@ -79,11 +79,11 @@ class Lockstep:
             for expert in share
         }
         places = np.array([owners[expert] for expert in range(len(owners))])
-        self.dispatches = (
+        dispatches = (
             Dispatch(places, self._place, self._size),
             Dispatch(places, self._place, self._size),
         )
-        self._schedule = Schedule(runner, lane, self.dispatches, timeline)
+        self._schedule = Schedule(runner, lane, dispatches, timeline)
 
     def execute(self, plan: Plan) -> list[Result]:
         """Raises GroupBroken."""

@@ -1,0 +1,38 @@
+"""What the rest of a group means for placing a prompt, and for chunking it."""
+
+from tests.router.test_placement import TOKENS, Worker, place, placer
+from warmturn.engine.policy import Company, StepBudget
+
+
+def ranks(*streams):
+    group = [
+        Worker(f"d{rank}").busy(streams=count, stream_context=500 * count)
+        for rank, count in enumerate(streams)
+    ]
+    for rank in group:
+        rank.group = group
+    return group
+
+
+def test_an_append_on_an_idle_rank_is_charged_for_the_streams_of_its_group():
+    def prefill_worker_used(together):
+        home, other = ranks(0, 8)
+        if not together:
+            home.group, other.group = [home], [other]
+        home.reports("added", TOKENS[:1024])
+        return place(placer([Worker("p")], [home]), TOKENS[:3000], later=True).summary[1]
+
+    assert (prefill_worker_used(False), prefill_worker_used(True)) == ("", "p")
+
+
+def test_new_streams_go_to_the_rank_that_the_others_wait_for_least():
+    assert place(placer([], ranks(6, 2, 5)), TOKENS[:100]).summary[0] == "d1"
+
+
+def test_ranks_share_one_step_budget_for_the_groups_streams():
+    def chunk(company):
+        return StepBudget(Worker("d").report.costs, company).allowance(0, 500)
+
+    assert chunk(Company()) > 380
+    assert 95 <= chunk(Company(streams=True)) <= 100
+    assert 47 <= chunk(Company(streams=True, prompting=1)) <= 50

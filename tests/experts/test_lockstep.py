@@ -1,0 +1,202 @@
+"""Steps over real gloo, with a thread for each rank so that a test can dictate every batch."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.checkpoints import DEEPSEEK, SHAPE, write_random
+from tests.support.engines import random_tokens, sampling
+from warmturn.decode.overlap import Always, Measured
+from warmturn.engine.experts.dispatch import Dispatch
+from warmturn.engine.experts.lane import Collectives, GroupBroken, Lane
+from warmturn.engine.experts.lockstep import Lockstep, Splitting
+from warmturn.engine.experts.shares import deal
+from warmturn.engine.experts.timeline import Timeline
+from warmturn.engine.policy import Company
+from warmturn.engine.step import Chunk, Draw, Plan, Targets
+from warmturn.wire.pages import pages_for
+from warmturn.wire.settings import CommonSettings, EngineSettings
+from warmturn.worker.loading import load_engine
+
+DRAW = Draw(sampling(logprobs=SHAPE["vocab_size"]), 0, [], [])
+
+
+@pytest.fixture(scope="module")
+def deepseek(tmp_path_factory):
+    return write_random(tmp_path_factory.mktemp("deepseek"), "deepseek_v3", **DEEPSEEK)
+
+
+def runner(folder, backend="cpu"):
+    settings = EngineSettings(backend=backend, kv_cache_dtype="float32", kv_tokens=512, threads=1)
+    return load_engine(CommonSettings(model=str(folder)), settings).runner
+
+
+@pytest.fixture
+def group():
+    lanes = []
+
+    def form(folder, size, splitting, present=None, backend="cpu"):
+        present, store, ranks = present or range(size), dist.HashStore(), []
+        for place, rank in enumerate(present):
+            own = runner(folder, backend)
+            shares = deal(own.model.spec.experts, size, present)
+            own.hold_experts(shares[rank])
+            lanes.append(Lane(partial(Collectives, store, place, len(present), "127.0.0.1")))
+            ranks.append(Lockstep(own, lanes[-1], shares, rank, splitting(), Timeline()))
+        return ranks
+
+    form.lanes = lanes
+    yield form
+    for lane in lanes:
+        lane.abandon("the test is over")
+
+
+def step(ranks, plans):
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        return list(threads.map(Lockstep.execute, ranks, plans))
+
+
+def prompt(count, seed=0, draw=DRAW):
+    """Asks for the whole distribution at every position."""
+    tokens = random_tokens(count, seed)
+    targets = Targets(0, tokens[1:], SHAPE["vocab_size"]) if draw else None
+    return Plan(chunks=[Chunk(0, tokens, range(pages_for(count)), draw, targets)] if count else [])
+
+
+def logprobs(results):
+    scores = [score for result in results for score in result.target_scores + result.scores]
+    rows = [np.array(score.top_values)[np.argsort(score.top_ids)] for score in scores]
+    return np.array(rows)
+
+
+def assert_as_alone(folder, plans, outcomes):
+    for plan, results in zip(plans, outcomes, strict=True):
+        expected = logprobs(runner(folder).execute(plan))
+        assert len(expected) == plan.work().draws
+        np.testing.assert_allclose(logprobs(results), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("splitting", [Splitting, Always])
+@pytest.mark.parametrize(
+    "tokens", [(1, 1), (1, 64), (0, 64), (3, 2), (5, 0, 33), (20, 1, 0, 7)], ids=str
+)
+def test_any_mix_of_batches_gives_the_logits_of_one_rank(
+    group, tiny_model, deepseek, tokens, splitting
+):
+    for folder in (tiny_model, deepseek):  # 5 and 15 experts
+        ranks = group(folder, len(tokens), splitting)
+        plans = [prompt(count, seed) for seed, count in enumerate(tokens)]
+        assert_as_alone(folder, plans, step(ranks, plans))
+        assert {rank.split for rank in ranks} == {splitting is Always}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("present", [[1, 3], [2]], ids=str)
+def test_survivors_compute_with_the_experts_that_they_took_over(group, deepseek, backend, present):
+    ranks = group(deepseek, 4, Always, present, backend)
+    plans = [prompt(9, seed) for seed in present]
+    assert_as_alone(deepseek, plans, step(ranks, plans))
+
+
+def test_a_half_reads_the_prefix_that_the_other_writes_in_the_same_step(group, deepseek):
+    first, branch = random_tokens(48, 1), random_tokens(8, 2)
+    # The cut falls inside the first sequence, and the second shares two of its pages.
+    plan = Plan(chunks=[Chunk(0, first, [0, 1, 2], DRAW), Chunk(32, branch, [0, 1, 3], DRAW)])
+    split, _ = step(group(deepseek, 2, Always), [plan, prompt(3)])
+    assert_as_alone(deepseek, [plan], [split])
+    # Neither the split nor the rank that a token runs on changes a bit.
+    _, whole = step(group(deepseek, 2, Splitting), [prompt(11), plan])
+    assert np.array_equal(logprobs(split), logprobs(whole))
+
+
+@pytest.mark.parametrize("other", [prompt(5), prompt(5, draw=None), Plan()])
+def test_a_rank_that_wants_only_kv_keeps_step(group, deepseek, other):
+    ranks, tokens = group(deepseek, 2, Always), random_tokens(21, 0)
+    step(ranks, [prompt(20, draw=None), other])
+    last, _ = step(ranks, [Plan(chunks=[Chunk(20, tokens[20:], [0, 1], DRAW)]), Plan()])
+    expected = logprobs(runner(deepseek).execute(prompt(21)))[-1:]
+    np.testing.assert_allclose(logprobs(last), expected, atol=1e-4, rtol=0)
+
+
+def test_auto_decides_alike_on_ranks_that_measure_differently(group, tiny_model):
+    ranks, chance, seen = group(tiny_model, 3, Measured), random.Random(0), set()
+    for _ in range(60):
+        step(ranks, [prompt(chance.choice([0, 8, 9]), draw=None) for _ in ranks])
+        assert len({rank.split for rank in ranks}) == 1
+        seen.add(ranks[0].split)
+    assert seen == {False, True}
+
+
+def test_each_half_computes_while_the_other_communicates(group, deepseek):
+    ranks, events = group(deepseek, 2, Always), []
+    lane, timeline = group.lanes[0], ranks[0]._timeline
+    start, wait, span = lane.start, lane.wait, timeline.span
+    lane.start = lambda job: events.append(("start", done := start(job))) or done
+    lane.wait = lambda done: events.append(("wait", done)) or wait(done)
+
+    def noted(kind, name, layer=-1, half=""):
+        events.extend([(name, half)] if kind == "compute" else [])
+        return span(kind, name, layer, half)
+
+    timeline.span = noted
+    step(ranks, [prompt(8), prompt(8)])
+    hidden = [
+        [" ".join(e) for e in events[index : events.index(("wait", done))] if e[1] in ("a", "b")]
+        for index, (kind, done) in enumerate(events)
+        if kind == "start"
+    ]
+    layer = [["attention b"], ["experts a", "shared experts a"]]
+    layer += [["shared experts a", "experts b", "shared experts b"]]
+    assert hidden[1:] == [*layer, ["shared experts b", "attention a"], *layer, ["shared experts b"]]
+
+
+def test_ranks_learn_whom_their_prompts_hold_up(group, tiny_model):
+    ranks = group(tiny_model, 3, Splitting)
+    step(ranks, [prompt(1), prompt(30, draw=None), Plan()])
+    assert [rank.company for rank in ranks] == [
+        Company(False, 1),
+        Company(True, 0),
+        Company(True, 1),
+    ]
+    assert {rank.work.tokens for rank in ranks} == {31}
+
+
+def test_a_token_goes_to_a_rank_once_and_only_if_it_has_an_expert_there():
+    chosen = torch.tensor([[2, 3, 4], [0, 1, 2], [0, 4, 5], [1, 0, 1]], dtype=torch.int32)
+    normed = torch.arange(4.0)[:, None]
+    dispatch, sent = Dispatch(np.array([0, 0, 1, 1, 2, 2]), place=0, size=3), []
+    dispatch.pack(SimpleNamespace(normed=normed, chosen=chosen, expert_weights=torch.ones(4, 3)))
+    dispatch.dispatch(
+        SimpleNamespace(
+            swap=lambda counts: [[0]] * 3,
+            all_to_all=lambda out, rows, coming, going: sent.extend([rows[:, 0].tolist(), going]),
+        )
+    )
+    assert sent == [[0, 1, 0, 2], [0, 2, 2]]
+
+
+def test_a_rank_that_leaves_fails_the_others_step(group, tiny_model):
+    ranks = group(tiny_model, 2, Always)
+    step(ranks, [Plan(), Plan()])
+    group.lanes[1].abandon("it is leaving")
+    with pytest.raises(GroupBroken):
+        ranks[0].execute(prompt(4))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_expert_has_one_holder_and_nobody_gives_up_its_own(seed):
+    chance = random.Random(seed)
+    size = chance.randint(1, 9)
+    experts = chance.randint(size, 40)
+    present = sorted(chance.sample(range(size), chance.randint(1, size)))
+    shares, whole = deal(experts, size, present), deal(experts, size, range(size))
+    held = [[expert for share in shares[rank] for expert in share] for rank in present]
+    assert sorted(expert for own in held for expert in own) == list(range(experts))
+    assert max(map(len, held)) - min(map(len, held)) <= 1
+    assert all(shares[rank][:1] == whole[rank] for rank in present)
