@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..wire import costs
+from ..wire import worker_pb2 as pb
 from .link import Link
 
 
@@ -16,7 +17,7 @@ class Forecast:
 
 def local(decode: Link, held: int, length: int, reply_tokens: float) -> Forecast:
     """The decode worker appends the prompt in chunks beside its streams."""
-    model, streams, count = decode.report.costs, group_streams(decode), length - held
+    model, streams, count = _model(decode), group_streams(decode), length - held
     if streams:
         compute = costs.append_seconds(model, held, count)
         steps = costs.steps_for(model, count, compute) + 0.5  # it arrives in mid-step
@@ -33,10 +34,10 @@ def remote(
     decode: Link, held: int, length: int, prefill: Link, prefill_held: int, history: int
 ) -> Forecast:
     """The prefill worker pulls the first `history` tokens, if it lacks some, and computes on."""
-    model = decode.report.costs
+    model = _model(decode)
     start = max(prefill_held, history)
-    compute = costs.prefill_seconds(prefill.report.costs, start, length - 1 - start)
-    pulls = costs.pull_seconds(prefill.report.costs, history - prefill_held)
+    compute = costs.prefill_seconds(_model(prefill), start, length - 1 - start)
+    pulls = costs.pull_seconds(_model(prefill), history - prefill_held)
     pulls += costs.pull_seconds(model, length - held)
     # It meets the decode worker in mid-step twice: to reserve its pages, and to run.
     step = _step(decode) + min(_prompt_seconds(decode), model.step_budget)
@@ -46,7 +47,7 @@ def remote(
 
 def pulling_beats_computing(prefill: Link, start: int, end: int) -> bool:
     """Token for token: the one extra round trip is small beside the lease that is made anyway."""
-    model, count = prefill.report.costs, max(end - start, 1)
+    model, count = _model(prefill), max(end - start, 1)
     return count * model.pull_seconds_per_token < costs.prefill_seconds(model, start, count)
 
 
@@ -58,12 +59,17 @@ def score(local: Forecast, remote: Forecast, ttft_weight: float, tpot_weight: fl
 
 
 def lone_step(decode: Link, length: int) -> float:
-    return max(costs.stream_seconds(decode.report.costs, 1, length), 1e-6)
+    return max(costs.stream_seconds(_model(decode), 1, length), 1e-6)
 
 
 def group_streams(worker: Link) -> int:
     """The streams that an append there slows: expert-parallel ranks step together."""
     return sum(rank.load.streams for rank in worker.group)
+
+
+def _model(worker: Link) -> pb.Costs:
+    """A group's ranks time the same steps, so whatever differs between their fits is noise."""
+    return worker.group[0].report.costs
 
 
 def _step(decode: Link, more_streams: int = 0, more_context: int = 0) -> float:
@@ -74,7 +80,7 @@ def _step(decode: Link, more_streams: int = 0, more_context: int = 0) -> float:
             streams, context = streams + more_streams, context + more_context
         ranks.append(costs.Work(streams, context, context, streams))
     work = costs.Work.of_group(ranks)
-    return costs.step_seconds(decode.report.costs, work) if work.tokens else 0.0
+    return costs.step_seconds(_model(decode), work) if work.tokens else 0.0
 
 
 def _joined_step(decode: Link, length: int) -> float:
@@ -87,7 +93,5 @@ def _prompt_seconds(worker: Link) -> float:
 
 def _wait(worker: Link, compute: float) -> float:
     """Shorter prompts go first, so only those and the step under way are waited for."""
-    step = worker.report.costs.step_budget * (
-        1 if group_streams(worker) else costs.IDLE_BUDGET_FACTOR
-    )
+    step = _model(worker).step_budget * (1 if group_streams(worker) else costs.IDLE_BUDGET_FACTOR)
     return min(_prompt_seconds(worker), step / 2 + worker.load.prompts * compute)

@@ -29,6 +29,14 @@ def test_new_streams_go_to_the_rank_that_the_others_wait_for_least():
     assert place(placer([], ranks(6, 2, 5)), TOKENS[:100]).summary[0] == "d1"
 
 
+def test_prompts_are_spread_although_one_rank_fitted_lower_costs():
+    first, second = group = ranks(0, 0)
+    second.report.costs.step[2] /= 2
+    both = placer([], group)
+    placed = [place(both, prompt, release=False) for prompt in (TOKENS[:300], TOKENS[300:600])]
+    assert {placement.route.decode for placement in placed} == {first, second}
+
+
 def test_ranks_share_one_step_budget_for_the_groups_streams():
     def chunk(company):
         return StepBudget(Worker("d").report.costs, company).allowance(0, 500)
