@@ -1,10 +1,14 @@
 """Page hashes and KV formats: how any two processes agree that they hold the same KV."""
 
+from __future__ import annotations
+
 import hashlib
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from . import worker_pb2 as pb
+if TYPE_CHECKING:  # the kernels need the page size, and are tested where there is no protobuf
+    from . import worker_pb2 as pb
 
 PAGE_TOKENS = 16
 
@@ -30,7 +34,7 @@ def extend_chain(chain: list[bytes], tokens: Sequence[int]) -> list[bytes]:
 
 def format_difference(prefill: pb.KvFormat, decode: pb.KvFormat) -> str | None:
     """Why two workers cannot exchange pages, or None if they can."""
-    for name in pb.KvFormat.DESCRIPTOR.fields_by_name:
+    for name in prefill.DESCRIPTOR.fields_by_name:
         first, second = getattr(prefill, name), getattr(decode, name)
         if first != second:
             return f"{name} is {first} on the prefill worker and {second} on the decode worker"

@@ -3,13 +3,13 @@
 import logging
 
 from ...wire.errors import StartupError
-from .interface import Kernels
+from .interface import Duty, Kernels
 from .reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
 
-def load_kernels(backend: str, threads: int) -> Kernels:
+def load_kernels(backend: str, threads: int, duty: Duty | None = None) -> Kernels:
     if backend == "reference":
         return ReferenceKernels(threads)
     try:

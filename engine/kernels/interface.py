@@ -1,18 +1,36 @@
-"""What a backend provides. Kernels write into the caller's buffers: contiguous fp32 rows."""
+"""What a backend provides. Kernels write into the caller's buffers: contiguous rows on its device.
+
+Buffers have the backend's `dtype`, except that the residual stream, logits, router logits, expert
+weights and `Batch.rotation` are always fp32. `norm`, `linear` and `experts` take either type.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from ..models.spec import Routing
+from ..models.spec import ModelSpec, Routing
 
-# The names of the page layouts of `Batch.cache`. Both backends use them, so they can pair.
+# The names of the page layouts of `Batch.cache`. Backends with the same one can pair.
 LAYOUT = "layer-head-values-transposed-keys"
 LATENT_LAYOUT = "layer-token-latent"
 
+# The position of a row that only fills a batch, and the choice of no expert. Only a `capturable`
+# backend takes it.
+PADDING = -1
+
 Program = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What a backend will be asked to run."""
+
+    spec: ModelSpec  # of this shard
+    dtype: torch.dtype  # of the weights
+    kv_dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -26,19 +44,37 @@ class Matrix:
     bias: torch.Tensor | None
 
 
+class AttentionPlan:
+    """How a batch's attention is divided among the device's cores. On a CPU there is none to make.
+
+    Batches that are in flight together, such as the halves of a step, each need their own.
+    """
+
+    def update(self, positions: torch.Tensor, tables: torch.Tensor, pages: torch.Tensor) -> None:
+        """Call it before each step, outside any capture, with host copies of the batch's fields.
+
+        They are not read after it returns. Its uploads are queued on the current stream, and it
+        waits for nothing but the uploads of its own last call.
+        """
+
+
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of a step, and where their KV lives. A sequence's rows are adjacent, in order."""
+    """The tokens of a step, and where their KV lives. A sequence's rows are adjacent, in order.
+
+    Rows at the position PADDING come last. They store nothing, and their results mean nothing.
+    """
 
     ids: torch.Tensor  # [rows] int32
     positions: torch.Tensor  # [rows] int32
     tables: torch.Tensor  # [rows] int32: where in `pages` the row's page table starts
     pages: torch.Tensor  # int32: the page tables, end to end
     rotation: torch.Tensor  # [rows, head_dim]: cosines, then sines
-    # [pages, layers, kv_heads, 2, page_tokens * head_dim]: for each head the values as
-    # [token, dim], then the keys as [dim, token]. For latent attention,
+    # [pages, *Kernels.page_shape]. In LAYOUT, [pages, layers, kv_heads, 2, page_tokens * head_dim]:
+    # for each head the values as [token, dim], then the keys as [dim, token]. In LATENT_LAYOUT,
     # [pages, layers, page_tokens, rank + head_dim].
     cache: torch.Tensor
+    plan: AttentionPlan = field(default_factory=AttentionPlan)
 
 
 @dataclass(frozen=True)
@@ -55,6 +91,32 @@ class Kernels(ABC):
 
     name: str
     description: str
+    device = torch.device("cpu")
+    dtype = torch.float32
+    # Whether a CUDA graph can capture its programs, once they have run: they never wait for the
+    # device, and no shape depends on data. Their temporary buffers come from torch's allocator.
+    capturable = False
+
+    def page_shape(self, spec: ModelSpec) -> tuple[int, ...]:
+        """A page is one run of bytes, over all layers."""
+        return spec.page_shape
+
+    def layout(self, spec: ModelSpec) -> str:
+        return LATENT_LAYOUT if spec.latent else LAYOUT
+
+    def place(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For what kernels read besides matrices: norms, routing biases and `Bank.held`."""
+        return tensor.to(self.device)
+
+    def plan(
+        self, spec: ModelSpec, cache: torch.Tensor, *, rows: int, pages: int, captured: bool
+    ) -> AttentionPlan:
+        """For batches of up to `rows` rows, whose page tables have up to `pages` entries in all.
+
+        If `captured`, each has exactly `rows` rows, padding included, and one for each sequence.
+        A graph that was captured after one update can then be replayed after any other.
+        """
+        return AttentionPlan()
 
     @abstractmethod
     def pack(
@@ -156,4 +218,7 @@ class Kernels(ABC):
         bank: Bank,
         scale: float,
     ) -> None:
-        """out += scale * the weighted sum of those of each row's chosen experts that are held."""
+        """out += scale * the weighted sum of those of each row's chosen experts that are held.
+
+        A choice of PADDING adds nothing, whatever the row and the weight hold.
+        """
