@@ -21,6 +21,7 @@ from ..wire.settings import (
 )
 from . import bench, process
 from .flags import with_flags
+from .logs import show_startup_error
 
 _EPILOG = "Each flag can also be set as WARMTURN_<FLAG> or in a --config file."
 
@@ -62,7 +63,7 @@ def serve(
     overlap: OverlapSettings,
 ) -> None:
     """Run a router and its workers on this machine."""
-    process.set_up("serve", common.log_level)
+    process.set_up("serve", common.log_level, common.log_format)
     from . import deployment
 
     prefill_group = replace(group, ep=prefill_ranks.prefill_ep or group.ep)
@@ -70,6 +71,8 @@ def serve(
         deployment.Pool("prefill", sizes.prefill, prefill_group, []),
         deployment.Pool("decode", sizes.decode, group, [decode, overlap]),
     ]
+    # Its workers have no probe ports, and there is only the one router.
+    router = replace(router, worker_metrics=router.worker_metrics is not False)
     deployment.serve(common, pools, engine, router, security, stall)
 
 
@@ -82,7 +85,7 @@ def router(
     security: SecuritySettings,
 ) -> None:
     """Run the HTTP API in front of workers that run elsewhere."""
-    process.set_up("router", common.log_level)
+    process.set_up("router", common.log_level, common.log_format)
     process.secure(security)
     from ..router.server import run_router
     from ..wire.addresses import listen
@@ -132,4 +135,5 @@ def main() -> None:
     try:
         app(prog_name="warmturn")
     except StartupError as error:
-        sys.exit(f"warmturn: error: {error}")
+        show_startup_error(error)
+        sys.exit(1)

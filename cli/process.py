@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from ..wire.errors import StartupError
 from ..wire.security import SecuritySettings
+from .logs import show_startup_error, start_logging
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,13 @@ REPORT_FD = "_WARMTURN_REPORT_FD"
 LISTENER_FD = "_WARMTURN_LISTENER_FD"
 
 
-def set_up(role: str, log_level: str) -> None:
+def set_up(role: str, log_level: str, log_format: str = "text") -> None:
     # Until there is something to stop in order, Ctrl-C must not wait for a download or a load.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() == 1:  # a container's first process has no default actions
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: os._exit(128 + number))
-    pattern = f"%(asctime)s {role} %(levelname)s %(message)s"
-    logging.basicConfig(format=pattern, datefmt="%H:%M:%S", level=logging.WARNING)
-    logging.getLogger("warmturn").setLevel(log_level.upper())
+    start_logging(role, log_level, log_format)
     # gRPC's core would repeat, at length, failures that we report ourselves.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Workers share cores. torch's threads would spin between operations, starving each other.
@@ -79,7 +78,7 @@ def run(server: Coroutine[Any, Any, None]) -> NoReturn:
             status = 0
         except StartupError as error:
             if not _report(f"error {error}"):
-                print(f"warmturn: error: {error}", file=sys.stderr)
+                show_startup_error(error)
         except Exception:
             log.exception("the server failed")
         # A normal exit would wait for a useless step, and for NIXL to hear from dead peers.

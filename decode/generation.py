@@ -1,6 +1,8 @@
 """One request on a decode worker, from its prompt's KV to the close of every choice."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +11,13 @@ from typing import Any
 from ..engine.request import Event, Failed, Progress, Request, Reserved, Revoked
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
+from ..wire.log_fields import about
 from ..wire.record_store import RecordStore
 from ..worker.worker import Worker
 from .conversations import Conversations
 from .grammar import GrammarConstraint, Grammars
+
+log = logging.getLogger(__name__)
 
 # A finished choice keeps its pages until the router says how the turn ended, or for this long.
 _CLOSE_SECONDS = 2.0
@@ -56,6 +61,7 @@ class Generation:
         self._constraints: dict[int, GrammarConstraint] = {}
         self._preparing: asyncio.Task[None] | None = None  # compiling the grammar, then pulling
         self._prompt_done = self._remote = self._pull_failed = False
+        self._started, self._sampled = time.monotonic(), 0
         if start.HasField("grammar"):
             self._prepare(self._compile())
         else:
@@ -65,22 +71,38 @@ class Generation:
     def done(self) -> bool:
         return not self._choices
 
-    def cancel(self) -> None:
+    def cancel(self, outcome: str = "abandoned") -> None:
         self._stop_preparing()
         for choice in list(self._choices):
-            self._end(choice)
+            self._end(choice, outcome)
 
     def close(self, close: pb.Close) -> None:
-        if request := self._end(close.choice):
+        if request := self._end(close.choice, "finished"):
             self._shared.conversations.close(self._first, request, close.accepted, close.tools)
         self._send(pb.Output(request=close.request, choice=close.choice, closed=True))
 
-    def _end(self, choice: int) -> Request | None:
+    def _end(self, choice: int, outcome: str) -> Request | None:
         if deadline := self._deadlines.pop(choice, None):
             deadline.cancel()
         if request := self._choices.pop(choice, None):
             self._steps.close(request)
+            if self.done:
+                self._log(outcome)
         return request
+
+    def _log(self, outcome: str) -> None:
+        name, worker_id = self._start.request_id, self._shared.worker.id
+        route, seconds = "remote" if self._remote else "local", time.monotonic() - self._started
+        fields = about(
+            name,
+            worker=worker_id,
+            outcome=outcome,
+            route=route,
+            sampled_tokens=self._sampled,
+            seconds=round(seconds, 4),
+        )
+        message = "%s %s: %s on %s, %d tokens sampled, %.2f s"
+        log.info(message, name, outcome, route, worker_id, self._sampled, seconds, extra=fields)
 
     def _prepare(self, work: Coroutine[Any, Any, None]) -> None:
         self._preparing = asyncio.create_task(work)
@@ -104,7 +126,11 @@ class Generation:
     async def _prefill_remotely(self) -> None:
         start, fill = self._start, self._shared.worker.puller.fill
         self._remote = await fill(
-            self._first, start.prefill_address, start.cache_salt, start.history_address
+            self._first,
+            start.prefill_address,
+            start.cache_salt,
+            start.history_address,
+            start.request_id,
         )
         self._pull_failed = not self._remote
 
@@ -139,6 +165,7 @@ class Generation:
             remote=self._remote,
             pull_failed=self._pull_failed,
         )
+        self._sampled += len(progress.tokens)
         if not self._prompt_done:
             self._prompt_done = True
             output.prompt_logprobs.extend(request.prompt_scores)
@@ -157,7 +184,7 @@ class Generation:
             self._queue(Request(first.prompt, root, sampling, choice=choice, generated=reply))
 
     def _fail(self, error: RequestError) -> None:
-        self.cancel()
+        self.cancel("failed")
         self._send(failure_output(self._start.request, error))
 
 

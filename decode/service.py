@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import logging
 from functools import partial
 
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
 from ..wire.handover_pb2 import Adoption, Peers
+from ..wire.log_fields import about
 from ..wire.outbox import Outbox
 from ..wire.pages import extend_chain
 from ..wire.record_store import RecordStore
@@ -19,6 +21,8 @@ from .conversations import Conversations
 from .generation import Generation, Shared, failure_output
 from .grammar import Grammars
 from .handover import Handover
+
+log = logging.getLogger(__name__)
 
 
 def handlers(settings: DecodeSettings, worker: Worker) -> rpc.Handlers:
@@ -47,7 +51,8 @@ async def _lend_cached(worker: Worker, context: rpc.LeaseContext) -> None:
     chain = extend_chain([worker.root(wanted.cache_salt)], tokens)
     match = worker.steps.scheduler.pool.index.match(chain, tokens, len(tokens))
     pages = match.all_pages[wanted.first_page :]
-    await lending.lend(worker, context, pages, match.tokens, match.tokens)
+    with lending.logged(worker, wanted):
+        await lending.lend(worker, context, pages, match.tokens, match.tokens)
 
 
 def _recall(records: RecordStore, wanted: pb.RecordKeys) -> pb.Records:
@@ -91,6 +96,8 @@ class _Session:
                 raise RequestError(f"{worker.id} is draining", status=503, code="draining")
             self._generations[start.request] = Generation(self._shared, start, self._send)
         except RequestError as error:
+            fields = about(start.request_id, worker=worker.id, status=error.status)
+            log.info("%s refused with status %d", start.request_id, error.status, extra=fields)
             self._send(failure_output(start.request, error))
 
     def _close(self, close: pb.Close) -> None:

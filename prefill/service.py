@@ -21,6 +21,13 @@ def handlers(worker: Worker) -> rpc.Handlers:
 async def _lease(worker: Worker, context: rpc.LeaseContext) -> None:
     """gRPC cancels this when the reader leaves, which stops the work and frees the pages."""
     wanted = await lending.await_open(worker, context)
+    with lending.logged(worker, wanted):
+        await _compute_and_lend(worker, context, wanted)
+
+
+async def _compute_and_lend(
+    worker: Worker, context: rpc.LeaseContext, wanted: pb.OpenLease
+) -> None:
     try:
         worker.check_admissible(wanted.tokens, 0)
     except RequestError as error:
@@ -47,7 +54,9 @@ async def _compute(worker: Worker, request: Request, wanted: pb.OpenLease) -> Pr
     def listen(event: Event) -> None:
         match event:
             case Reserved():
-                pull = worker.puller.fill(request, wanted.history_address, wanted.cache_salt)
+                pull = worker.puller.fill(
+                    request, wanted.history_address, wanted.cache_salt, request_id=wanted.request_id
+                )
                 pulls.append(asyncio.create_task(pull))
             case Revoked():
                 pulls.pop().cancel()

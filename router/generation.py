@@ -9,9 +9,12 @@ from functools import partial
 from types import TracebackType
 
 from ..wire import worker_pb2 as pb
+from ..wire.log_fields import about
 from ..wire.outbox import Outbox
+from .arrival import Arrival
 from .attempt import PAUSED, Attempt
 from .choice import Choice, Delta
+from .meter import Meter
 from .run import Run, Shared
 from .turns import Turn
 
@@ -52,18 +55,19 @@ class Generation:
     """Leaving the `with` block stops whatever is still running."""
 
     def __init__(
-        self, request_id: str, shared: Shared, prompts: list[Prompt], is_chat: bool
+        self, arrival: Arrival, answer_id: str, shared: Shared, prompts: list[Prompt], is_chat: bool
     ) -> None:
         self.prompts = prompts
         self.route = self.decode_worker = ""  # of the prompt that answered first
-        self._id, self._shared, self._is_chat = request_id, shared, is_chat
+        self._arrival, self._answer_id = arrival, answer_id
+        self._shared, self._is_chat = shared, is_chat
         self._runs = [
-            Run(request_id, shared, prompt.start, prompt.choices, partial(self._receive, number))
+            Run(arrival.id, shared, prompt.start, prompt.choices, partial(self._receive, number))
             for number, prompt in enumerate(prompts)
         ]
-        self._inbox: Outbox[tuple[int, Attempt, pb.Output]] = Outbox()
+        self._inbox: Outbox[tuple[int, Attempt, pb.Output, float]] = Outbox()
         self._answered: set[int] = set()
-        self._started = time.monotonic()
+        self._meter = Meter(shared.metrics, arrival.at)
 
     def __enter__(self) -> "Generation":
         return self
@@ -74,19 +78,11 @@ class Generation:
         for run, prompt in zip(self._runs, self.prompts, strict=True):
             if run.attempt:
                 run.attempt.end(prompt.finished)
-        finished = self._finished
-        log.info(
-            "%s %s: %s on %s, %d prompt tokens (%d reused), %d generated, %.2f s; %s",
-            self._id,
-            "finished" if finished else "failed" if isinstance(error, Exception) else "abandoned",
-            self.route or "no route",
-            self.decode_worker or "no worker",
-            self.prompt_tokens,
-            self.cached_tokens,
-            self.completion_tokens,
-            time.monotonic() - self._started,
-            self._explanation(),
-        )
+        if self._finished:
+            self._meter.finished()
+            self._log("finished")
+        else:
+            self._log("failed" if isinstance(error, Exception) else "abandoned")
 
     @property
     def prompt_tokens(self) -> int:
@@ -109,7 +105,7 @@ class Generation:
         await self._begin()
         while not self._finished:
             deltas: list[Delta] = []
-            for number, attempt, output in await self._inbox.take():
+            for number, attempt, output, at in await self._inbox.take():
                 if self.prompts[number].finished:
                     continue
                 if output.HasField("failure"):
@@ -117,7 +113,7 @@ class Generation:
                         yield deltas
                         deltas = []
                     await self._runs[number].resume(attempt, output.failure)
-                elif delta := self._accept(number, attempt, output):
+                elif delta := self._accept(number, attempt, output, at):
                     deltas.append(delta)
             if self._finished:  # the next turn may reach another router a moment later
                 for run in self._runs:
@@ -136,30 +132,64 @@ class Generation:
             if len(self.prompts) > 1:
                 await asyncio.sleep(0)  # hashing a whole batch would hold up other streams
 
+    def _log(self, outcome: str) -> None:
+        seconds, ttft = time.monotonic() - self._arrival.at, self._meter.ttft
+        log.info(
+            "%s %s: %s on %s, %d prompt tokens (%d reused), %d generated, %.2f s; %s",
+            self._arrival.id,
+            outcome,
+            self.route or "no route",
+            self.decode_worker or "no worker",
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.completion_tokens,
+            seconds,
+            self._explanation(),
+            extra=about(
+                self._arrival.id,
+                answer_id=self._answer_id,
+                outcome=outcome,
+                route=self.route or None,
+                worker=self.decode_worker or None,
+                prompt_tokens=self.prompt_tokens,
+                reused_tokens=self.cached_tokens,
+                generated_tokens=self.completion_tokens,
+                ttft_seconds=ttft and round(ttft, 4),
+                seconds=round(seconds, 4),
+            ),
+        )
+
     def _explanation(self) -> str:
         if not (first := self._runs[0].attempt) or not self.route:
             return "nothing was generated"
         return first.placement.explain(self.prompts[0].cached_tokens)
 
     def _receive(self, number: int, attempt: Attempt, output: pb.Output) -> None:
-        self._inbox.put((number, attempt, output))
+        self._inbox.put((number, attempt, output, time.monotonic()))
         if len(self._inbox) > _MOST_UNREAD:
             attempt.interrupt(PAUSED)
 
-    def _accept(self, number: int, attempt: Attempt, output: pb.Output) -> Delta | None:
+    def _on_first_output(self, number: int, attempt: Attempt, output: pb.Output, at: float) -> None:
+        prompt, placement = self.prompts[number], attempt.placement
+        self._answered.add(number)
+        route = "remote" if output.remote and placement.route.prefill else "local"
+        if not self.route:
+            self.route, self.decode_worker = route, attempt.worker_id
+        prompt.cached_tokens = min(output.cached_tokens, len(prompt.tokens))
+        self._meter.prompt_answered(at, placement, route, len(prompt.tokens), prompt.cached_tokens)
+
+    def _accept(self, number: int, attempt: Attempt, output: pb.Output, at: float) -> Delta | None:
         prompt = self.prompts[number]
         choice = prompt.choices[output.choice]
         if choice.finish:  # a stop string ended it, and the worker had not heard yet
             return None
-        if not self.route:
-            self.route = "remote" if output.remote and attempt.placement.route.prefill else "local"
-            self.decode_worker = attempt.worker_id
+        if number not in self._answered:
+            self._on_first_output(number, attempt, output, at)
         prompt.logprobs += output.prompt_logprobs
         # A token that any attempt computed was not cached.
-        most = prompt.cached_tokens if number in self._answered else len(prompt.tokens)
-        prompt.cached_tokens = min(output.cached_tokens, most)
-        self._answered.add(number)
+        prompt.cached_tokens = min(output.cached_tokens, prompt.cached_tokens)
         delta = choice.add(output.tokens, output.logprobs, output.finish)
+        self._meter.tokens_came(at, choice.index, len(delta.tokens))
         if delta.finish:
             note = attempt.placement.finish(prompt.tokens, choice.tokens)
             end = prompt.end_turn(choice)

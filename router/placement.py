@@ -1,5 +1,6 @@
 """One prompt's place in the cluster, from the decision until its last choice has ended."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class Placement:
     """It counts as load on its workers, and its prompt as cached there, until it is released."""
 
     def __init__(self, route: Route, start: pb.Start, turn: Turn, turns: Turns) -> None:
-        self.route = route
+        self.route, self.at = route, time.monotonic()
         self.is_later = turn.is_later
         self._turn, self._turns = turn, turns
         self._streams = (len(start.resumed) or start.choices, len(turn.prompt))

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
+from ..wire.log_fields import about
 from .attempt import PAUSED, PREFILL_STUCK, Attempt
 from .choice import Choice
 from .cluster import Cluster
+from .metrics import RouterMetrics
 from .placer import Placer
 from .records import Records
 from .session import DRAINING, LOST
@@ -24,6 +26,7 @@ class Shared:
     cluster: Cluster
     placer: Placer
     records: Records
+    metrics: RouterMetrics
     max_retries: int
 
 
@@ -60,12 +63,13 @@ class Run:
         await self._place(start, Turn.of(start, failed.placement.is_later))
         if blamed or (failure.code == DRAINING and start.resumed):
             self._shared.cluster.resumed_streams += 1
-            log.info("%s is resumed: %s", self._id, failure.message)
+            log.info("%s is resumed: %s", self._id, failure.message, extra=about(self._id))
 
     async def _place(self, wanted: pb.Start, turn: Turn) -> None:
         def place() -> Attempt:
             start = pb.Start()
             start.CopyFrom(wanted)  # a placement fits it to its worker
+            start.request_id = self._id
             placement = self._shared.placer.place(start, turn, self._use_prefill)
             return Attempt(placement, start, self._deliver)
 

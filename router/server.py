@@ -18,9 +18,11 @@ from ..wire.settings import CommonSettings, PoolAddresses, RouterSettings
 from .admission import Admission
 from .api.app import create_app
 from .api.lanes import share_the_interpreter
+from .api.reception import Reception
 from .cluster import Cluster
 from .connection import connection_class
 from .handover import offering_peers
+from .metrics import RouterMetrics
 from .model import Model
 from .private_log import keep_prompts_out_of_logs
 
@@ -90,8 +92,10 @@ async def run_router(
     model = Model.load(Checkpoint.find(common.model), settings)
     cluster = Cluster(addresses, model.config_digest, settings, common.drain_seconds)
     admission = Admission(settings, lambda: sum(link.ready for link in cluster.decode))
+    metrics = RouterMetrics(cluster, admission, with_workers=bool(settings.worker_metrics))
+    app = create_app(model, cluster, admission, metrics, settings, common.max_model_len)
     config = uvicorn.Config(
-        create_app(model, cluster, admission, settings, common.max_model_len),
+        Reception(app, metrics),
         http=connection_class(settings.send_timeout_seconds),
         ws="none",
         lifespan="off",

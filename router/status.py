@@ -1,10 +1,11 @@
 """What /status says of each worker."""
 
 import asyncio
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..wire import worker_pb2 as pb
 from ..wire.pages import format_difference
+from ..wire.worker_metrics import kv_pressure
 from .cluster import Cluster
 from .link import Link
 
@@ -21,15 +22,28 @@ _COUNTERS = (
 _PIN_FIGURES = ("made", "hit", "expired", "revoked", "pressure")
 
 
+class Condition(NamedTuple):
+    role: str
+    address: str
+    state: str
+    problem: str
+    report: pb.Report
+
+
 async def worker_statuses(cluster: Cluster) -> list[dict[str, Any]]:
     # A slow worker keeps its last report; its link decides when it is lost.
     refreshes = (link.refresh(_REFRESH_SECONDS) for link in cluster.links if link.connected)
     await asyncio.gather(*refreshes, return_exceptions=True)
+    return [_entry(*condition) for condition in conditions(cluster)]
+
+
+def conditions(cluster: Cluster) -> list[Condition]:
+    """Of every worker, and of every name that stands for none."""
     return [
-        _entry(link.role, link.address, *_condition(cluster, link), link.report)
+        Condition(link.role, link.address, *_condition(cluster, link), link.report)
         for link in cluster.links
     ] + [
-        _entry(name.role, name.given, "unreachable", name.problem, pb.Report())
+        Condition(name.role, name.given, "unreachable", name.problem, pb.Report())
         for name in cluster.membership.names
         if not name.addresses
     ]
@@ -60,6 +74,8 @@ def _entry(role: str, address: str, state: str, problem: str, report: pb.Report)
         "weight_bytes": report.weight_bytes,
         "max_model_len": report.max_model_len,
         "kv": {name: getattr(report.kv, name) for name in pb.KvUsage.DESCRIPTOR.fields_by_name},
+        "kv_pressure": kv_pressure(report),
+        "queued_tokens": report.load.prompt_tokens,
         **{name: getattr(report, name) for name in _COUNTERS},
         "pins": {
             **{name: getattr(report.pins, name) for name in _PIN_FIGURES},

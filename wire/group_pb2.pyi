@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Member(_message.Message):
-    __slots__ = ("rank", "id", "address")
+    __slots__ = ("rank", "id", "address", "has_probe_port")
     RANK_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HAS_PROBE_PORT_FIELD_NUMBER: _ClassVar[int]
     rank: int
     id: str
     address: str
-    def __init__(self, rank: _Optional[int] = ..., id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    has_probe_port: bool
+    def __init__(self, rank: _Optional[int] = ..., id: _Optional[str] = ..., address: _Optional[str] = ..., has_probe_port: _Optional[bool] = ...) -> None: ...
 
 class Roster(_message.Message):
     __slots__ = ("group", "epoch", "members")

@@ -15,5 +15,9 @@ class StallSettings:
 class LivenessSettings(StallSettings):
     probe_port: int | None = field(
         default=None,
-        metadata={"help": "Answer /health and /ready on this HTTP port.", "min": 0, "max": 65535},
+        metadata={
+            "help": "The HTTP port for /health, /ready and /metrics.",
+            "min": 0,
+            "max": 65535,
+        },
     )

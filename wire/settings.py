@@ -28,6 +28,7 @@ class CommonSettings:
         30.0, "After SIGTERM, how long running requests get to finish.", min=0, max=1e6
     )
     log_level: Literal["debug", "info", "warning", "error"] = _flag("info", "What to log.")
+    log_format: Literal["text", "json"] = _flag("text", "Log as text, or a JSON object a line.")
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ class RouterSettings:
     )
     send_timeout_seconds: float = _flag(
         60.0, "Hang up on a client that reads nothing for this long.", min=0.1, max=1e6
+    )
+    worker_metrics: bool | None = _flag(
+        None, "Serve the workers' metrics at the router's /metrics. Default: only under `serve`."
     )
 
     def __post_init__(self) -> None:

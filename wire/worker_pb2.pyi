@@ -56,7 +56,7 @@ class KvUsage(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes")
+    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes", "group_size", "bytes_pulled", "pull_seconds", "step_seconds", "step_error_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,11 @@ class Report(_message.Message):
     PHASE_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PULLED_FIELD_NUMBER: _ClassVar[int]
+    PULL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_ERROR_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -101,19 +106,38 @@ class Report(_message.Message):
     phase: Phase
     roster: _group_pb2.Roster
     weight_bytes: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    group_size: int
+    bytes_pulled: int
+    pull_seconds: Histogram
+    step_seconds: Histogram
+    step_error_seconds: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., group_size: _Optional[int] = ..., bytes_pulled: _Optional[int] = ..., pull_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_error_seconds: _Optional[float] = ...) -> None: ...
+
+class Histogram(_message.Message):
+    __slots__ = ("bounds", "counts", "sum")
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[float]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    sum: float
+    def __init__(self, bounds: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[int]] = ..., sum: _Optional[float] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("streams", "stream_context", "prompts", "prompt_seconds")
+    __slots__ = ("streams", "stream_context", "prompts", "prompt_seconds", "prompt_tokens", "waiting_tokens")
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     STREAM_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     streams: int
     stream_context: int
     prompts: int
     prompt_seconds: float
-    def __init__(self, streams: _Optional[int] = ..., stream_context: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ...) -> None: ...
+    prompt_tokens: int
+    waiting_tokens: int
+    def __init__(self, streams: _Optional[int] = ..., stream_context: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., waiting_tokens: _Optional[int] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("step", "pull_latency", "pull_seconds_per_token", "step_budget", "max_step_tokens")
@@ -218,7 +242,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed")
+    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed", "request_id")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +253,7 @@ class Start(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     FLEXIBLE_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -239,7 +264,8 @@ class Start(_message.Message):
     grammar: Grammar
     flexible: bool
     resumed: _containers.RepeatedCompositeFieldContainer[Resumed]
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ...) -> None: ...
+    request_id: str
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Resumed(_message.Message):
     __slots__ = ("choice", "generated")
@@ -360,18 +386,20 @@ class LeaseRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[OpenLease, _Mapping]] = ..., renew: _Optional[_Union[Empty, _Mapping]] = ..., confirm: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class OpenLease(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "first_page", "format", "history_address")
+    __slots__ = ("tokens", "cache_salt", "first_page", "format", "history_address", "request_id")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     first_page: int
     format: KvFormat
     history_address: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., history_address: _Optional[str] = ...) -> None: ...
+    request_id: str
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., history_address: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class LeaseReply(_message.Message):
     __slots__ = ("working", "grant", "confirmed")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..engine.step import Chunk, Draw, Plan
 from ..wire import worker_pb2 as pb
 from ..wire.costs import Work, step_seconds
+from ..wire.metrics import new_histogram, observe, seconds_bounds
 from ..wire.pages import pages_for
 from ..wire.settings import EngineSettings
 
@@ -39,6 +40,8 @@ class CostFit:
             pull_latency=_FIRST_LATENCY,
             pull_seconds_per_token=token_bytes * _FIRST_SECONDS_PER_BYTE,
         )
+        self.step_seconds = new_histogram(seconds_bounds(0.001, 30))
+        self.step_error_seconds = 0.0
         self._token_bytes = token_bytes
         self._max_sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
         self._calibration: list[_Row] = []
@@ -76,12 +79,13 @@ class CostFit:
     def observe_step(self, work: Work, seconds: float) -> None:
         if work.tokens == 0:
             return
+        predicted = step_seconds(self.costs, work)
+        observe(self.step_seconds, seconds)
+        self.step_error_seconds += abs(seconds - predicted)
         samples = self._groups.setdefault(
             (work.tokens.bit_length(), work.draws > 0), deque(maxlen=_STEPS_KEPT)
         )
-        samples.append(
-            _row(work, min(seconds, _OUTLIER * step_seconds(self.costs, work) or seconds))
-        )
+        samples.append(_row(work, min(seconds, _OUTLIER * predicted or seconds)))
         if time.monotonic() - self._fitted_at > _REFIT_SECONDS:
             self._fit()
 

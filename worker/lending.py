@@ -1,12 +1,20 @@
 """The owner's side of a pull, for both services."""
 
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
 import grpc
 
 from ..kvtransfer import lease
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
+from ..wire.log_fields import about
 from ..wire.pages import format_difference
 from .worker import Worker
+
+log = logging.getLogger(__name__)
 
 
 async def await_open(worker: Worker, context: rpc.LeaseContext) -> pb.OpenLease:
@@ -15,6 +23,24 @@ async def await_open(worker: Worker, context: rpc.LeaseContext) -> pb.OpenLease:
     if difference := format_difference(*(formats if worker.role == "prefill" else formats[::-1])):
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, difference)
     return wanted
+
+
+@contextlib.contextmanager
+def logged(worker: Worker, wanted: pb.OpenLease) -> Iterator[None]:
+    """One line for a lease that serves a request, however it ends."""
+    started, outcome = time.monotonic(), "abandoned"
+    try:
+        yield
+        outcome = "finished"
+    except Exception:
+        outcome = "failed"
+        raise
+    finally:
+        if name := wanted.request_id:
+            tokens, seconds = len(wanted.tokens), round(time.monotonic() - started, 4)
+            fields = about(name, worker=worker.id, outcome=outcome, tokens=tokens, seconds=seconds)
+            message = "%s %s: a lease of up to %d tokens on %s, %.2f s"
+            log.info(message, name, outcome, tokens, worker.id, seconds, extra=fields)
 
 
 async def lend(

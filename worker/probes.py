@@ -1,4 +1,4 @@
-"""A worker's HTTP probes. They have threads of their own, so they answer whatever else is stuck."""
+"""A worker's HTTP probes and /metrics. On threads of their own, they answer whatever is stuck."""
 
 import contextlib
 import socket
@@ -8,11 +8,14 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from ..wire import worker_pb2 as pb
+from ..wire.metrics import CONTENT_TYPE
 
 _IDLE_POLL_SECONDS = 3600.0  # only a shutdown would need the poll, and the process exits instead
 
 
-def serve_probes(listener: socket.socket, phase: Callable[[], pb.Phase]) -> None:
+def serve_probes(
+    listener: socket.socket, phase: Callable[[], pb.Phase], metrics: Callable[[], bytes]
+) -> None:
     """Answer on `listener` until the process exits."""
 
     class Probe(BaseHTTPRequestHandler):
@@ -23,15 +26,22 @@ def serve_probes(listener: socket.socket, phase: Callable[[], pb.Phase]) -> None
                 super().handle()
 
         def do_GET(self) -> None:
-            now = phase()
+            path, now = self.path.partition("?")[0], phase()
             passes = {"/health": now != pb.STALLED, "/ready": now == pb.READY}
-            if (passed := passes.get(self.path.partition("?")[0])) is None:
+            if path == "/metrics":
+                self._answer(200, CONTENT_TYPE, metrics())
+            elif path in passes:
+                name = pb.Phase.Name(now).lower().encode()
+                self._answer(200 if passes[path] else 503, "text/plain", name + b"\n")
+            else:
                 self.send_error(404)
-                return
-            self.send_response(200 if passed else 503)
-            self.send_header("Content-Type", "text/plain")
+
+        def _answer(self, status: int, content_type: str, body: bytes) -> None:
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(pb.Phase.Name(now).lower().encode() + b"\n")
+            self.wfile.write(body)
 
         def log_message(self, format: str, *arguments: object) -> None:
             pass

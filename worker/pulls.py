@@ -8,6 +8,8 @@ from ..kvtransfer import lease
 from ..kvtransfer.agent import TransferError
 from ..kvtransfer.transport import Transport
 from ..wire import worker_pb2 as pb
+from ..wire.log_fields import about
+from ..wire.metrics import new_histogram, observe, seconds_bounds
 from ..wire.pages import PAGE_TOKENS, pages_for
 from ..wire.rpc import WorkerClient
 from .step_loop import StepLoop
@@ -19,12 +21,18 @@ _MAX_CONNECTIONS = 1024
 
 class Puller:
     def __init__(self, transport: Transport, steps: StepLoop, kv_format: pb.KvFormat) -> None:
-        self.tokens_pulled = self.failures = 0
+        self.tokens_pulled = self.bytes_pulled = self.failures = 0
+        self.read_seconds = new_histogram(seconds_bounds(0.0005, 10))
         self._transport, self._steps, self._format = transport, steps, kv_format
         self._clients: dict[str, WorkerClient] = {}  # least recently used first
 
     async def fill(
-        self, request: Request, address: str, cache_salt: str, history_address: str = ""
+        self,
+        request: Request,
+        address: str,
+        cache_salt: str,
+        history_address: str = "",
+        request_id: str = "",
     ) -> bool:
         """Pull what the worker at `address` grants, and resume the request with or without it.
 
@@ -36,6 +44,7 @@ class Puller:
             first_page=request.computed // PAGE_TOKENS,
             format=self._format,
             history_address=history_address,
+            request_id=request_id,
         )
         computed, succeeded = request.computed, False
         try:
@@ -43,8 +52,9 @@ class Puller:
         except Exception as error:  # a transfer is only an optimisation
             self.failures += 1
             unexpected = not isinstance(error, TransferError)
-            message = "the pull from %s failed, so the tokens are computed here: %s"
-            log.warning(message, address, error, exc_info=unexpected)
+            message = "%s: the pull from %s failed, so the tokens are computed here: %s"
+            name, fields = request_id or "a handover", about(request_id)
+            log.warning(message, name, address, error, exc_info=unexpected, extra=fields)
         else:
             computed, succeeded = max(grant.tokens, computed), True
             self.tokens_pulled += computed - request.computed
@@ -62,7 +72,10 @@ class Puller:
             if targets:
                 start = time.monotonic()
                 await self._transport.pull(grant.source, list(grant.pages), targets)
-                self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, time.monotonic() - start)
+                seconds = time.monotonic() - start
+                self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, seconds)
+                observe(self.read_seconds, seconds)
+                self.bytes_pulled += len(targets) * self._format.page_bytes
 
         return await lease.borrow(self._client(address).lease(), wanted, read)
 

@@ -15,6 +15,7 @@ from ..wire.settings import CommonSettings, EngineSettings
 from .group.seat import Seat
 from .loading import Engine, load_engine
 from .probes import serve_probes
+from .scrapes import Scrapes
 from .updates import send_updates
 from .worker import Worker
 
@@ -36,12 +37,16 @@ async def run_worker(
     """Serve until SIGTERM has drained the worker, or until SIGINT or a second signal."""
     listen(common.host, common.port).close()  # fail now, not after the model has loaded
     worker: Worker | None = None  # until it listens
+    scrapes: Scrapes | None = None
     if liveness.probe_port is not None:
+        scrapes = Scrapes()
         probes = listen(common.host, liveness.probe_port, "--probe-port")
-        serve_probes(probes, lambda: worker.phase if worker else pb.STARTING)
+        serve_probes(probes, lambda: worker.phase if worker else pb.STARTING, scrapes.answer)
         log.info("probes are at http://%s", join_address(common.host, probes.getsockname()[1]))
     engine = load_engine(common, settings, seat)
     loaded = Worker(role, engine, is_loopback(common.host), liveness.stall_seconds, seat)
+    if scrapes:
+        scrapes.follow(loaded)
     shared = rpc.describe_handler(loaded.report) | rpc.watch_handler(partial(send_updates, loaded))
     rank = loaded.rank
     server = rpc.new_server(shared | service(loaded) | (rank.handlers() if rank else {}))

@@ -36,6 +36,7 @@ class Worker:
         fit = CostFit(engine.settings, engine.format.page_bytes // engine.format.page_tokens)
         fit.calibrate(engine.runner.execute, engine.max_model_len, engine.vocabulary)
         self.rank = Rank(engine, seat, self.id, role) if seat else None
+        self._group_size = seat.size if seat else 1
         executor = self.rank or Executor(engine.runner)
         self.steps = StepLoop(executor, fit, len(engine.pages), engine.settings)
         self.transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
@@ -96,17 +97,25 @@ class Worker:
             weight_bytes=self.engine.runner.model.weight_bytes,
             roster=self.rank.own.roster if self.rank and self.rank.own.roster.epoch else None,
             overlapped_steps=self.rank.overlapped_steps if self.rank else 0,
+            group_size=self._group_size,
+            bytes_pulled=self.puller.bytes_pulled,
+            pull_seconds=self.puller.read_seconds,
+            step_seconds=self.steps.fit.step_seconds,
+            step_error_seconds=self.steps.fit.step_error_seconds,
         )
 
     def _load(self) -> pb.Load:
         scheduler, load = self.steps.scheduler, pb.Load()
         for request in (*scheduler.running, *scheduler.waiting):
             held = max(request.computed, request.matched)
+            count = len(request.tokens) - held
+            if request.state is State.WAITING:
+                load.waiting_tokens += count
             if request.state is State.RUNNING and request.generated:
                 load.streams += 1
                 load.stream_context += held
             elif self.role == "prefill" or not (request.remote or request.state is State.RESERVED):
                 load.prompts += 1
-                count = len(request.tokens) - held
+                load.prompt_tokens += count
                 load.prompt_seconds += append_seconds(self.steps.fit.costs, held, count)
         return load

@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 
+from ...wire.metrics import CONTENT_TYPE
 from ...wire.settings import RouterSettings
 from ..admission import Admission
 from ..cluster import Cluster, NoDecodeWorker, router_stopping
 from ..generation import Generation
+from ..metrics import RouterMetrics
 from ..model import Model
 from ..placer import Placer
 from ..records import Records
@@ -20,6 +22,7 @@ from .job import Job, Json
 from .key_guard import KeyGuard
 from .openapi import openapi_route
 from .preparer import CreateJob, Preparer
+from .reception import arrival_of
 from .reply import Reply
 
 
@@ -29,13 +32,14 @@ class _Api:
         model: Model,
         cluster: Cluster,
         admission: Admission,
+        metrics: RouterMetrics,
         settings: RouterSettings,
         max_model_len: int | None,
     ) -> None:
         self._model, self._cluster, self._admission = model, cluster, admission
         self._records = Records(cluster)
         placer = Placer(cluster, settings)
-        self._shared = Shared(cluster, placer, self._records, settings.max_retries)
+        self._shared = Shared(cluster, placer, self._records, metrics, settings.max_retries)
         self._preparer, self._max_model_len = Preparer(model, self._records.fetch), max_model_len
         self._created = int(time.time())
 
@@ -83,6 +87,9 @@ class _Api:
             }
         )
 
+    async def metrics(self, request: Request) -> Response:
+        return Response(self._shared.metrics.render(), media_type=CONTENT_TYPE)
+
     async def trace(self, request: Request) -> Response:
         return json_response(await record_trace(self._cluster.links, request.query_params))
 
@@ -98,7 +105,9 @@ class _Api:
 
         async def prepare() -> tuple[Job, Generation]:
             job = await create(await self._cluster.when_possible(self._limit))
-            return job, Generation(job.id, self._shared, job.prompts, is_chat)
+            arrival = arrival_of(request.scope)
+            arrival.name_after(job.id)
+            return job, Generation(arrival, job.id, self._shared, job.prompts, is_chat)
 
         return Reply(self._admission, prepare)
 
@@ -123,10 +132,11 @@ def create_app(
     model: Model,
     cluster: Cluster,
     admission: Admission,
+    metrics: RouterMetrics,
     settings: RouterSettings,
     max_model_len: int | None,
 ) -> FastAPI:
-    api = _Api(model, cluster, admission, settings, max_model_len)
+    api = _Api(model, cluster, admission, metrics, settings, max_model_len)
     app = FastAPI(openapi_url=None)
     install_error_handlers(app)
     app.add_middleware(KeyGuard, api_key=settings.api_key)
@@ -141,6 +151,7 @@ def create_app(
         ("GET", "/health", api.health),
         ("GET", "/ready", api.ready),
         ("GET", "/status", api.status),
+        ("GET", "/metrics", api.metrics),
         ("GET", "/trace", api.trace),
         ("GET", "/openapi.json", openapi_route),
     ]:

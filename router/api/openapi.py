@@ -39,8 +39,11 @@ _GETS = {
     "/health": "Answers while the router runs",
     "/ready": "Answers 200 when requests can be served",
     "/status": "The workers' state",
+    "/trace": "Records an expert-parallel worker's next steps",
+    "/metrics": "Metrics for Prometheus",
     "/openapi.json": "This document",
 }
+_NOT_JSON = {"/metrics": "text/plain"}
 _PARTS: list[type[schemas.Body]] = [
     schemas.Function,
     schemas.JsonSchemaFormat,
@@ -74,6 +77,8 @@ def openapi_document() -> Json:
     paths: Json = {path: {"get": _operation(summary)} for path, summary in _GETS.items()}
     in_path = {"name": "name", "in": "path", "required": True, "schema": _STRING}
     paths["/v1/models/{name}"]["get"]["parameters"] = [in_path]
+    for path, media_type in _NOT_JSON.items():
+        paths[path]["get"]["responses"]["200"]["content"] = {media_type: {}}
     for path in OPEN_PATHS & paths.keys():
         paths[path]["get"]["security"] = []
     for path, (summary, alternatives) in _POSTS.items():

@@ -10,11 +10,13 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from ...wire.errors import RequestError
+from ...wire.log_fields import about
 from ..admission import Admission
 from ..choice import Delta
 from ..generation import Generation
 from .errors import error_response, internal_error, json_response
 from .job import Job
+from .reception import arrival_of
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class Reply(Response):
             watching.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival = arrival_of(scope)
         try:
             with self._admission.admitted() as on_served:
                 job, generation = await self._prepare()
@@ -63,9 +66,10 @@ class Reply(Response):
         except RequestError as failure:
             error = failure
         except Exception:
-            log.exception("a request to %s failed", scope["path"])
+            log.exception("%s failed", arrival.id, extra=about(arrival.id))
             error = internal_error()
         if self._streaming:
+            arrival.status = error.status
             await _write(send, self._streaming.failure_events(error), last=True)
             return
         response = error_response(error)
@@ -78,7 +82,7 @@ class Reply(Response):
     ) -> None:
         async for deltas in batches:
             if not self._streaming:
-                headers = _STREAM_HEADERS | _headers(job, generation)
+                headers = _STREAM_HEADERS | _headers(generation)
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
                 await send({"type": "http.response.start", "status": 200, "headers": encoded})
                 self._streaming = job
@@ -98,7 +102,7 @@ async def _whole(job: Job, generation: Generation, batches: _Batches) -> Respons
     async for deltas in batches:
         for delta in deltas:
             merged[delta.index].merge(delta)
-    headers = _headers(job, generation)
+    headers = _headers(generation)
     return await _written(
         job, lambda: json_response(job.whole(merged, generation), headers=headers)
     )
@@ -108,12 +112,8 @@ async def _written(job: Job, write: Callable[[], _Written]) -> _Written:
     return await asyncio.to_thread(write) if job.is_heavy else write()
 
 
-def _headers(job: Job, generation: Generation) -> dict[str, str]:
-    return {
-        "x-request-id": job.id,
-        "x-warmturn-route": generation.route,
-        "x-warmturn-decode": generation.decode_worker,
-    }
+def _headers(generation: Generation) -> dict[str, str]:
+    return {"x-warmturn-route": generation.route, "x-warmturn-decode": generation.decode_worker}
 
 
 async def _write(send: Send, data: bytes, last: bool = False) -> None:

@@ -1,0 +1,115 @@
+"""What a router measures. A label's values are always from a fixed list, never from a client."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+from itertools import product
+from typing import get_args
+
+from prometheus_client import Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from ..wire.metrics import new_registry, seconds_bounds
+from ..wire.worker_metrics import WorkerMetrics
+from .admission import Admission
+from .cluster import Cluster
+from .link import State
+from .status import conditions
+
+COUNTED_PATHS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/tokenize",
+    "/detokenize",
+)
+CLIENT_LEFT = 499
+_CODES = (200, 400, 401, 404, 408, 413, 429, CLIENT_LEFT, 500, 503)
+_ROUTES, _TURNS = ("local", "remote"), ("first", "later")
+_RATIO_BOUNDS = (0.1, 0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 10)
+
+
+class RouterMetrics:
+    def __init__(self, cluster: Cluster, admission: Admission, with_workers: bool) -> None:
+        registry = self._registry = new_registry()
+
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"warmturn_{name}", description, labels, registry=registry)
+
+        def histogram(name: str, description: str, bounds: list[float], *labels: str) -> Histogram:
+            name = f"warmturn_{name}"
+            return Histogram(name, description, labels, registry=registry, buckets=bounds)
+
+        self.requests = counter("http_requests", "Requests, by how they ended.", "path", "code")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in prompts.", "route", "turn")
+        self.reused_tokens = counter(
+            "reused_tokens", "Prompt tokens that no worker computed.", "route", "turn"
+        )
+        self.generation_tokens = counter("generation_tokens", "Tokens in replies.")
+        self.first_token = histogram(
+            "time_to_first_token_seconds",
+            "From a request's arrival to a prompt's first token.",
+            seconds_bounds(0.005, 500),
+            "route",
+            "turn",
+        )
+        self.between_tokens = histogram(
+            "inter_token_latency_seconds",
+            "Between a choice's tokens, as they reach the router.",
+            seconds_bounds(0.002, 30),
+        )
+        self.latency = histogram(
+            "e2e_request_latency_seconds",
+            "From a request's arrival to its last token.",
+            seconds_bounds(0.05, 2000),
+        )
+        self.forecast = histogram(
+            "ttft_forecast_ratio",
+            "The time from placement to the first token, over its forecast.",
+            list(_RATIO_BOUNDS),
+            "route",
+        )
+        # `rate` would miss the first event of a series that did not start at zero.
+        for path, code in product(COUNTED_PATHS, _CODES):
+            self.requests.labels(path, code)
+        for route, turn in product(_ROUTES, _TURNS):
+            for metric in (self.prompt_tokens, self.reused_tokens, self.first_token):
+                metric.labels(route, turn)
+            self.forecast.labels(route)
+        registry.register(_Present(cluster, admission))
+        if with_workers:
+            registry.register(
+                WorkerMetrics(lambda: [link.report for link in cluster.links if link.connected])
+            )
+
+    def render(self) -> bytes:
+        """It asks no worker, since anyone may call it."""
+        return generate_latest(self._registry)
+
+
+class _Present(Collector):
+    """What the router keeps count of anyway."""
+
+    def __init__(self, cluster: Cluster, admission: Admission) -> None:
+        self._cluster, self._admission = cluster, admission
+
+    def collect(self) -> Iterator[Metric]:
+        admission = self._admission
+        yield GaugeMetricFamily(
+            "warmturn_requests_active", "Requests under way, queued or not.", admission.active
+        )
+        yield GaugeMetricFamily(
+            "warmturn_requests_queued", "Requests without a first token yet.", admission.queued
+        )
+        yield CounterMetricFamily(
+            "warmturn_resumed_streams",
+            "Times that a request went on at another decode worker.",
+            self._cluster.resumed_streams,
+        )
+        seen = Tally((worker.role, worker.state) for worker in conditions(self._cluster))
+        workers = GaugeMetricFamily(
+            "warmturn_router_workers", "Workers as this router sees them.", labels=["role", "state"]
+        )
+        for labels in product(("prefill", "decode"), get_args(State)):
+            workers.add_metric(labels, seen[labels])
+        yield workers
