@@ -116,7 +116,9 @@ def balanced(options: argparse.Namespace, model: Path, link: two_hosts.Link) -> 
     spec, batch = read_spec(Checkpoint.find(str(model))), options.batch
     prompts = random_prompts(2, options.context)
     with two_ranks(model, "off", link) as off, two_ranks(model, "on", link) as on:
-        measure(on, prompts, 1, 2)  # caches the prompts
+        for server in (on, off):
+            measure(server, prompts, 1, 2)  # caches the prompts
+            measure(server, prompts, batch, 2)  # touches the memory
         compute = measure(off, prompts, batch, options.steps)[0]
         elsewhere = 1 - 0.5**spec.mixture.top_k
         bits = 32 * batch * elsewhere * len(spec.mixture.layers) * 2 * spec.width

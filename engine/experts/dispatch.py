@@ -1,8 +1,8 @@
 """Takes one half-batch's tokens to the ranks of their experts, and the results back.
 
 A token goes to a rank once, with all its choices, and comes back as that rank's weighted sum.
-The steps are `pack`, `dispatch`, `unpack`, the experts, `combine` and `add`. Only `dispatch` and
-`combine` communicate. It is numpy because a torch call costs several times more.
+The steps are `expect`, `dispatch`, `unpack`, the experts, `combine` and `add`. None of them waits.
+It is numpy because a torch call costs several times more.
 """
 
 from collections import defaultdict
@@ -18,60 +18,67 @@ _Rows = NDArray[np.float32]
 
 
 class Dispatch:
-    def __init__(self, owners: NDArray[np.intp], place: int, size: int) -> None:
+    def __init__(self, owners: NDArray[np.intp], place: int, size: int, half: int) -> None:
         """`owners` has, for each expert, the place of the rank that holds it."""
+        self.going, self.returning = 2 * half + 1, 2 * half + 2  # the exchanges to wait for
         self._owners, self._place, self._size = owners, place, size
+        self._others = [other for other in range(size) if other != place]
         self._memory: defaultdict[str, _Rows] = defaultdict(lambda: np.empty(0, np.float32))
-        self._rows: list[NDArray[np.intp]] = []  # by place: which of ours go there
-        self._going: list[int] = []
-        self._coming: list[int] = []
-        nothing: _Rows = np.empty((0, 0), np.float32)
-        self._outgoing = self._incoming = self._sums = self._returned = nothing
+        # By place:
+        self._rows: dict[int, NDArray[np.intp]] = {}  # which of ours go there
+        self._incoming: dict[int, _Rows] = {}  # a row that has the count, then that many
+        self._sums: dict[int, _Rows] = {}
+        self._returned: dict[int, _Rows] = {}
 
-    def pack(self, x: Activations) -> None:
-        places = self._owners[x.chosen.numpy()]
-        places[places == self._place] = -1
-        self._rows = [np.flatnonzero((places == place).any(1)) for place in range(self._size)]
-        self._going = [len(rows) for rows in self._rows]
-        order, fields = np.concatenate(self._rows), _fields(x)
-        self._outgoing = self._buffer("outgoing", len(order), sum(f.shape[1] for f in fields))
-        np.concatenate([field[order] for field in fields], axis=1, out=self._outgoing)
+    def expect(self, x: Activations, most_rows: int, collectives: Collectives) -> None:
+        """Make room for the next dispatch. Its counts then need no round trip of their own."""
+        width = sum(field.shape[1] for field in _fields(x))
+        for place in self._others:
+            self._incoming[place] = self._buffer(f"from {place}", 1 + most_rows, width)
+        collectives.expect(self.going, self._incoming)
 
-    def dispatch(self, collectives: Collectives) -> None:
-        self._coming = [count for (count,) in collectives.swap([[count] for count in self._going])]
-        self._incoming = self._buffer("incoming", sum(self._coming), self._outgoing.shape[1])
-        collectives.all_to_all(self._incoming, self._outgoing, self._coming, self._going)
+    def dispatch(self, x: Activations, collectives: Collectives) -> None:
+        places, fields, outgoing = self._owners[x.chosen.numpy()], _fields(x), {}
+        for place in self._others:
+            rows = self._rows[place] = np.flatnonzero((places == place).any(1))
+            message = self._buffer(f"to {place}", 1 + len(rows), self._incoming[place].shape[1])
+            message[0] = len(rows)
+            np.concatenate([field[rows] for field in fields], axis=1, out=message[1:])
+            outgoing[place] = message
+            self._returned[place] = self._buffer(f"back {place}", len(rows), fields[0].shape[1])
+        collectives.expect(self.returning, self._returned)
+        collectives.send(self.going, outgoing)
 
     def unpack(
         self, x: Activations
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """For `Experts.routed`: our rows and then the others', so weights are read once for all."""
-        rows, column, joined = len(x.normed) + len(self._incoming), 0, []
+        guests = [message[1 : 1 + int(message[0, 0])] for message in self._incoming.values()]
+        ends = np.cumsum([len(x.normed), *map(len, guests)])
+        column, joined = 0, []
         for index, own in enumerate(_fields(x)):
-            others = self._incoming[:, column : column + own.shape[1]]
-            joined.append(self._buffer(f"field {index}", rows, own.shape[1]))
-            np.concatenate((own, others), out=joined[-1])
+            others = [rows[:, column : column + own.shape[1]] for rows in guests]
+            joined.append(self._buffer(f"field {index}", ends[-1], own.shape[1]))
+            np.concatenate((own, *others), out=joined[-1])
             column += own.shape[1]
         normed, chosen, weights = joined
-        self._sums = self._buffer("sums", *normed.shape)
-        self._sums.fill(0)
+        sums = self._buffer("sums", *normed.shape)
+        sums.fill(0)
+        self._sums = dict(zip([self._place, *self._others], np.split(sums, ends[:-1]), strict=True))
         tensor = torch.from_numpy
-        return tensor(self._sums), tensor(normed), tensor(chosen.view(np.int32)), tensor(weights)
+        return tensor(sums), tensor(normed), tensor(chosen.view(np.int32)), tensor(weights)
 
     def combine(self, collectives: Collectives) -> None:
-        others = self._sums[len(self._sums) - len(self._incoming) :]
-        self._returned = self._buffer("returned", len(self._outgoing), others.shape[1])
-        collectives.all_to_all(self._returned, others, self._going, self._coming)
+        collectives.send(self.returning, {place: self._sums[place] for place in self._others})
 
     def add(self, x: Activations) -> None:
         """In the order of the ranks, so that the result is the same on whichever a token runs."""
-        residual, start = x.residual.numpy(), 0
-        for place, rows in enumerate(self._rows):
+        residual = x.residual.numpy()
+        for place in range(self._size):
             if place == self._place:
-                residual += self._sums[: len(residual)]
+                residual += self._sums[place]
             else:
-                residual[rows] += self._returned[start : start + len(rows)]
-                start += len(rows)
+                residual[self._rows[place]] += self._returned[place]
 
     def _buffer(self, name: str, rows: int, width: int) -> _Rows:
         if len(self._memory[name]) < rows * width:

@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -25,7 +26,12 @@ class GroupBroken(Exception):
 
 
 class Collectives:
-    """Blocking calls among the ranks of one epoch, which are numbered from 0 without gaps."""
+    """All-to-all exchanges among the ranks of one epoch, which are numbered from 0 without gaps.
+
+    gloo sends only what the receiver has asked for, and its own all-to-all asks after it has sent.
+    The request then queues behind the data, so a link's two directions take turns. Here the
+    receiver asks ahead of time.
+    """
 
     def __init__(self, store: Store, place: int, size: int, host: str) -> None:
         gloo: Any = dist.ProcessGroupGloo
@@ -33,21 +39,34 @@ class Collectives:
         # By default gloo listens on whatever the host's name resolves to.
         options._devices = [gloo.create_device(hostname=host)]
         options._threads, options._timeout = 1, _CONNECT_TIMEOUT
-        self._group, self._size = gloo(store, place, size, options), size
+        self._group, self._place, self._size = gloo(store, place, size, options), place, size
+        self._calls: defaultdict[int, list[Any]] = defaultdict(list)
 
-    def all_to_all(
-        self, out: NDArray[Any], rows: NDArray[Any], coming: Sequence[int], going: Sequence[int]
-    ) -> None:
-        """If the ranks' counts do not agree, gloo aborts the process."""
-        tensors = torch.from_numpy(out), torch.from_numpy(rows)
-        self._group.alltoall_base(*tensors, coming, going, _LAST_RESORT).wait()
+    def expect(self, exchange: int, buffers: Mapping[int, NDArray[Any]]) -> None:
+        """By place. A message may be shorter than its buffer; a longer one aborts the process."""
+        self._post(self._group.recv, exchange, buffers)
 
-    def swap(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Send each rank its row of integers, and get one from each."""
-        going, ones = np.array(rows, np.int64), [1] * self._size
-        self.all_to_all(coming := np.empty_like(going), going, ones, ones)
-        result: list[list[int]] = coming.tolist()
+    def send(self, exchange: int, messages: Mapping[int, NDArray[Any]]) -> None:
+        self._post(self._group.send, exchange, messages)
+
+    def finish(self, exchange: int) -> None:
+        for call in self._calls.pop(exchange, ()):
+            call.wait(_LAST_RESORT)
+
+    def swap(self, row: Sequence[int]) -> list[list[int]]:
+        """Every rank's row of integers. It blocks."""
+        rows = np.array([row] * self._size, np.int64)
+        others = [place for place in range(self._size) if place != self._place]
+        self.expect(0, {place: rows[place] for place in others})
+        self.send(0, dict.fromkeys(others, rows[self._place]))
+        self.finish(0)
+        result: list[list[int]] = rows.tolist()
         return result
+
+    def _post(self, call: Any, exchange: int, arrays: Mapping[int, NDArray[Any]]) -> None:
+        for place, array in arrays.items():
+            if array.size:
+                self._calls[exchange].append(call([torch.from_numpy(array)], place, exchange))
 
 
 class Lane:
@@ -59,12 +78,22 @@ class Lane:
         self._jobs = queue.SimpleQueue()
         self._problem: Future[str] = Future()
         self._ending = threading.Lock()
+        self._collectives: Collectives | None = None
         threading.Thread(target=self._work, args=(connect,), name="lane", daemon=True).start()
 
     def start(self, job: Callable[[Collectives], _Value]) -> Future[_Value]:
         done: Future[_Value] = Future()
         self._jobs.put((job, done))
         return done
+
+    def post(self, job: Callable[[Collectives], None]) -> None:
+        """Run a job that cannot block on this thread: the lane's may have to wait for a core."""
+        if (collectives := self._collectives) and not self._problem.done():
+            try:
+                return job(collectives)
+            except RuntimeError as error:
+                self.abandon(str(error).partition("\n")[0])
+        raise GroupBroken(self._problem.result())
 
     def wait(self, done: Future[_Value]) -> _Value:
         either: list[Future[Any]] = [done, self._problem]
@@ -82,10 +111,12 @@ class Lane:
     def _work(self, connect: Callable[[], Collectives]) -> None:
         """Returning closes the connections, which fails whoever waits for this rank."""
         try:
-            collectives = connect()
+            collectives = self._collectives = connect()
             self.connected = True
             while (item := self._jobs.get()) and not self._problem.done():
                 job, done = item
                 done.set_result(job(collectives))
         except Exception as error:
             self.abandon(str(error).partition("\n")[0])
+        finally:
+            self._collectives = None

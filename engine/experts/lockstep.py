@@ -80,8 +80,8 @@ class Lockstep:
         }
         places = np.array([owners[expert] for expert in range(len(owners))])
         dispatches = (
-            Dispatch(places, self._place, self._size),
-            Dispatch(places, self._place, self._size),
+            Dispatch(places, self._place, self._size, half=0),
+            Dispatch(places, self._place, self._size, half=1),
         )
         self._schedule = Schedule(runner, lane, dispatches, timeline)
 
@@ -117,13 +117,13 @@ class Lockstep:
         seconds = (self._layer_seconds, busy["compute"], busy["communication"])
         own = _Part(*sizes, prompts, *(int(value * 1e6) for value in seconds))
         busy.clear()
-        swapping = self._lane.start(lambda collectives: collectives.swap([own] * self._size))
+        swapping = self._lane.start(lambda collectives: collectives.swap(own))
         return [_Part(*part) for part in self._lane.wait(swapping)]
 
     def _run_layers(self, rows: int, kv_only: bool) -> None:
         start = time.perf_counter()
         if self._size > 1:
-            self._schedule.run(rows, self.work.draws == 0, self.split)
+            self._schedule.run(rows, self.work.tokens, self.work.draws == 0, self.split)
         else:
             with self._timeline.span("compute", "all layers"):
                 self._runner.run_alone(rows, kv_only)

@@ -38,12 +38,12 @@ class Schedule:
         self._dispatches = dispatches
         self._stages = lru_cache(RECORDED_SHAPES)(partial(_record, runner))
 
-    def run(self, rows: int, kv_only: bool, split: bool) -> None:
-        """Every rank must pass the same flags. A half with no rows still serves the others'."""
+    def run(self, rows: int, most_rows: int, kv_only: bool, split: bool) -> None:
+        """All but `rows` is the same on every rank. A half with no rows still serves the others'."""
         middle = (rows + 1) // 2
         parts = [("a", 0, middle), ("b", middle, rows)] if split else [("", 0, rows)]
         halves = deque(
-            self._half(name, dispatch, *self._stages(start, end, kv_only))
+            self._half(name, dispatch, most_rows, *self._stages(start, end, kv_only))
             for (name, start, end), dispatch in zip(parts, self._dispatches, strict=False)
         )
         while halves:
@@ -51,23 +51,31 @@ class Schedule:
                 halves.append(half)
 
     def _half(
-        self, half: str, dispatch: Dispatch, x: Activations, stages: list[_Stage]
+        self, half: str, dispatch: Dispatch, most_rows: int, x: Activations, stages: list[_Stage]
     ) -> Iterator[bool]:
         """Yields whenever it has started to communicate."""
+        post, expect = self._lane.post, partial(dispatch.expect, x, most_rows)
+        mixtures = [stage for stage in stages if stage.experts]
+        if mixtures:
+            post(expect)
         for stage in stages:
             computing = partial(self._timeline.span, "compute", layer=stage.layer, half=half)
             with computing("attention"):
                 stage.attention()
                 if stage.experts is None:
                     return
-                dispatch.pack(x)
-            sending = self._start(dispatch.dispatch, "dispatch", stage.layer, half)
+                post(partial(dispatch.dispatch, x))
+            sending = self._watch(dispatch.going, "dispatch", stage.layer, half)
             yield True
             self._lane.wait(sending)
             with computing("experts"):
-                if len((tensors := dispatch.unpack(x))[0]):
+                tensors = dispatch.unpack(x)
+                if stage is not mixtures[-1]:
+                    post(expect)
+                if len(tensors[0]):
                     self._runner.kernels.record(partial(stage.experts.routed, *tensors))()
-            returning = self._start(dispatch.combine, "combine", stage.layer, half)
+                post(dispatch.combine)
+            returning = self._watch(dispatch.returning, "combine", stage.layer, half)
             if stage.shared:
                 with computing("shared experts"):
                     stage.shared()
@@ -75,10 +83,9 @@ class Schedule:
             self._lane.wait(returning)
             dispatch.add(x)
 
-    def _start(
-        self, job: Callable[[Collectives], None], name: str, layer: int, half: str
-    ) -> Future[None]:
-        return self._lane.start(self._timeline.span("communication", name, layer, half)(job))
+    def _watch(self, exchange: int, name: str, layer: int, half: str) -> Future[None]:
+        timed = self._timeline.span("communication", name, layer, half)
+        return self._lane.start(timed(partial(Collectives.finish, exchange=exchange)))
 
 
 def _record(

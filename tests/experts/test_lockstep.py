@@ -170,15 +170,12 @@ def test_ranks_learn_whom_their_prompts_hold_up(group, tiny_model):
 def test_a_token_goes_to_a_rank_once_and_only_if_it_has_an_expert_there():
     chosen = torch.tensor([[2, 3, 4], [0, 1, 2], [0, 4, 5], [1, 0, 1]], dtype=torch.int32)
     normed = torch.arange(4.0)[:, None]
-    dispatch, sent = Dispatch(np.array([0, 0, 1, 1, 2, 2]), place=0, size=3), []
-    dispatch.pack(SimpleNamespace(normed=normed, chosen=chosen, expert_weights=torch.ones(4, 3)))
-    dispatch.dispatch(
-        SimpleNamespace(
-            swap=lambda counts: [[0]] * 3,
-            all_to_all=lambda out, rows, coming, going: sent.extend([rows[:, 0].tolist(), going]),
-        )
-    )
-    assert sent == [[0, 1, 0, 2], [0, 2, 2]]
+    x, sent = SimpleNamespace(normed=normed, chosen=chosen, expert_weights=torch.ones(4, 3)), {}
+    collectives = SimpleNamespace(expect=lambda *_: None, send=lambda _, rows: sent.update(rows))
+    dispatch = Dispatch(np.array([0, 0, 1, 1, 2, 2]), place=0, size=3, half=0)
+    dispatch.expect(x, 4, collectives)
+    dispatch.dispatch(x, collectives)
+    assert {place: rows[1:, 0].tolist() for place, rows in sent.items()} == {1: [0, 1], 2: [0, 2]}
 
 
 def test_a_rank_that_leaves_fails_the_others_step(group, tiny_model):
