@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..engine.request import Event, Failed, Progress, Request, Reserved, Revoked
+from ..engine.step import Scores
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
 from ..wire.log_fields import about
@@ -159,7 +160,7 @@ class Generation:
             request=self._start.request,
             choice=request.choice,
             tokens=progress.tokens,
-            logprobs=progress.scores,
+            logprobs=map(_logprobs, progress.scores),
             finish=progress.finish,
             cached_tokens=self._first.cached_tokens,
             remote=self._remote,
@@ -168,7 +169,7 @@ class Generation:
         self._sampled += len(progress.tokens)
         if not self._prompt_done:
             self._prompt_done = True
-            output.prompt_logprobs.extend(request.prompt_scores)
+            output.prompt_logprobs.extend(map(_logprobs, request.prompt_scores))
             self._queue_other_choices()
         if progress.finish:
             later = asyncio.get_running_loop().call_later
@@ -186,6 +187,10 @@ class Generation:
     def _fail(self, error: RequestError) -> None:
         self.cancel("failed")
         self._send(failure_output(self._start.request, error))
+
+
+def _logprobs(scores: Scores) -> pb.Logprobs:
+    return pb.Logprobs(chosen=scores.chosen, top_ids=scores.top_ids, top_values=scores.top_values)
 
 
 def failure_output(request: int, error: RequestError) -> pb.Output:

@@ -2,10 +2,21 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Reversible
+from typing import NamedTuple
 
-from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS
 from .prefix_index import PrefixIndex
+
+
+class Usage(NamedTuple):
+    """In tokens. The other fields add up to the total."""
+
+    total: int
+    free: int
+    in_use: int
+    pinned: int
+    cached: int
+    held: int
 
 
 class PagePool:
@@ -85,8 +96,8 @@ class PagePool:
             self._free.append(superseded)
         return page
 
-    def usage(self) -> pb.KvUsage:
-        return pb.KvUsage(
+    def usage(self) -> Usage:
+        return Usage(
             total=self.total * PAGE_TOKENS,
             free=len(self._free) * PAGE_TOKENS,
             in_use=len(self._users.keys() - self._holds.keys()) * PAGE_TOKENS,

@@ -1,10 +1,15 @@
 """The scheduler's policies: whose prompt goes first, how much of it, and what stays pinned."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from ..wire import worker_pb2 as pb
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
 from ..wire.costs import IDLE_BUDGET_FACTOR, append_seconds
 from .request import Request
+
+if TYPE_CHECKING:
+    from ..wire import worker_pb2 as pb
 
 # A prompt lets shorter ones pass for up to this many times its own length in seconds.
 _PATIENCE = 20

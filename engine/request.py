@@ -1,13 +1,18 @@
 """One sequence in the scheduler, and what the scheduler tells its owner about it."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from ..wire import worker_pb2 as pb
 from ..wire.pages import extend_chain
 from .step import Chunk, Constraint, Draw, Scores, Targets
+
+if TYPE_CHECKING:
+    from ..wire import worker_pb2 as pb
 
 
 class State(Enum):

@@ -3,16 +3,21 @@
 It is written in numpy: for one row at a time, torch's cost per call is most of the work.
 """
 
+from __future__ import annotations
+
 import hashlib
 import math
 import struct
 from collections import Counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..wire import worker_pb2 as pb
 from .step import ConstraintError, Draw, Scores
+
+if TYPE_CHECKING:
+    from ..wire import worker_pb2 as pb
 
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.intp]

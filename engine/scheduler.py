@@ -3,19 +3,24 @@
 A step is `plan`, execute, `update`. While it executes, requests may be added, resumed and closed.
 """
 
+from __future__ import annotations
+
 import heapq
 import math
 from bisect import insort
 from collections.abc import Callable
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
-from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, pages_for
 from .page_pool import PagePool
 from .policy import Company, Retention, StepBudget, rank
 from .prefix_index import Match
 from .request import Event, Failed, Progress, Request, Reserved, Revoked, State
 from .step import Chunk, Plan, Result
+
+if TYPE_CHECKING:
+    from ..wire import worker_pb2 as pb
 
 _BY_RANK = attrgetter("rank")
 

@@ -1,16 +1,27 @@
 """The plain data that passes between the scheduler and the runner."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..wire import worker_pb2 as pb
 from ..wire.costs import Work
 
-Scores = pb.Logprobs
+if TYPE_CHECKING:
+    from ..wire import worker_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """The logprob of one token, and of the likeliest tokens in its place."""
+
+    chosen: float
+    top_ids: Sequence[int] = ()
+    top_values: Sequence[float] = ()
 
 
 class ConstraintError(Exception):

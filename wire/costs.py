@@ -1,10 +1,15 @@
 """The cost model. Each worker fits its coefficients; it and the routers predict with them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from . import worker_pb2 as pb
+if TYPE_CHECKING:
+    from . import worker_pb2 as pb
+
 
 # With no stream to keep flowing, a step may run this many times over its budget.
 IDLE_BUDGET_FACTOR = 4
@@ -21,7 +26,7 @@ class Work:
     context: float = 0  # tokens of KV read
     draws: int = 0  # rows of logits
 
-    def add(self, start: int, count: int, draws: int = 0) -> "Work":
+    def add(self, start: int, count: int, draws: int = 0) -> Work:
         self.tokens += count
         self.attention += count * (start + count / 2)
         self.context += start + count
@@ -29,7 +34,7 @@ class Work:
         return self
 
     @staticmethod
-    def of_group(ranks: Sequence["Work"]) -> "Work":
+    def of_group(ranks: Sequence[Work]) -> Work:
         """Ranks share the experts' work. For the rest they wait for whichever has most."""
         return Work(
             sum(rank.tokens for rank in ranks),

@@ -82,7 +82,7 @@ class Worker:
             config_digest=self.engine.config_digest,
             format=self.engine.format,
             max_model_len=self.engine.max_model_len,
-            kv=scheduler.pool.usage(),
+            kv=pb.KvUsage(**scheduler.pool.usage()._asdict()),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             tokens_computed=scheduler.tokens_computed,

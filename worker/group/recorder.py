@@ -33,7 +33,7 @@ class Recorder:
 
     def after_step(self) -> None:
         if self._left and self.timeline.spans:
-            self._spans += self.timeline.spans
+            self._spans += [pb.Span(**span._asdict()) for span in self.timeline.spans]
             self._left -= 1
             if not self._left:
                 self._done.set()
