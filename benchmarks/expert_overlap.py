@@ -122,7 +122,7 @@ def balanced(options: argparse.Namespace, model: Path, link: two_hosts.Link) -> 
         compute = measure(off, prompts, batch, options.steps)[0]
         elsewhere = 1 - 0.5**spec.mixture.top_k
         bits = 32 * batch * elsewhere * len(spec.mixture.layers) * 2 * spec.width
-        link.shape(megabits := bits / compute / 1e6 * 1.05)  # packet headers take a twentieth
+        link.shape(megabits := bits / compute / 1e6)
         rounds = take_turns({"off": off, "on": on}, prompts, batch, options)
         if options.trace:
             with ThreadPoolExecutor() as threads:
@@ -185,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("comparison", choices=["balanced", "sweep"])
     parser.add_argument("--model", default=DEFAULT_MODEL, help="for `balanced`")
-    parser.add_argument("--batch", type=int, default=64, help="for `balanced`: streams a rank")
+    parser.add_argument("--batch", type=int, default=96, help="for `balanced`: streams a rank")
     parser.add_argument("--trace", help="for `balanced`: a file for a trace of the `on` mode")
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 16, 96])
     parser.add_argument("--megabits", type=int, nargs="+", default=[1000, 200, 60])

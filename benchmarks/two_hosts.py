@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 NEAR, FAR = "10.77.0.1", "10.77.0.2"
+# A network card cuts data into small packets by itself. Here the ranks' own cores would have to.
+_PACKET_BYTES = 30_000
 _INSIDE = "_WARMTURN_BENCHMARK_NAMESPACE"
 
 
@@ -39,7 +41,7 @@ def far_host() -> Iterator[Link]:
         _run([], f"ip link add name near type veth peer name far netns {process.pid}")
         for prefix, device, address in (([], "near", NEAR), (far, "far", FAR)):
             _run(prefix, f"ip address add {address}/24 dev {device}")
-            _run(prefix, f"ip link set dev {device} up")
+            _run(prefix, f"ip link set dev {device} mtu {_PACKET_BYTES} up")
         _run(far, "ip link set lo up")
         yield Link(far)
 
