@@ -9,6 +9,7 @@ from .errors import StartupError
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FloatType = Literal["auto", "float16", "bfloat16", "float32"]
+KvType = Literal["auto", "float16", "bfloat16", "float32", "fp8"]
 Routing = Literal["ppd", "pd", "local"]
 
 
@@ -38,7 +39,7 @@ class EngineSettings:
         "auto", "Kernels: the C++ extension, or plain torch. Default: cpu, if it was built."
     )
     dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
-    kv_cache_dtype: FloatType = _flag("auto", "How KV is stored. Default: float16.")
+    kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16.")
     kv_tokens: int | None = _flag(
         None, "The size of each worker's KV pool. Default: what fits, up to 2 GiB.", min=16
     )

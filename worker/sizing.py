@@ -24,7 +24,8 @@ class Size:
 
 def kv_cache_dtype(settings: EngineSettings) -> str:
     # float16 moves logprobs about a third as much as bfloat16 does.
-    return "float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    names = {"auto": "float16", "fp8": "float8_e4m3fn"}
+    return names.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
 
 
 def fit(
@@ -81,7 +82,7 @@ def _check_ranks(model: str, spec: ModelSpec, size: int) -> None:
 
 
 def _bytes_of(dtype: object) -> int:
-    return 4 if dtype == "float32" else 2
+    return {"float32": 4, "float8_e4m3fn": 1}.get(str(dtype), 2)
 
 
 def _gib(size: int) -> str:

@@ -39,7 +39,7 @@ class Schedule:
         self._stages = lru_cache(RECORDED_SHAPES)(partial(_record, runner))
 
     def run(self, rows: int, most_rows: int, kv_only: bool, split: bool) -> None:
-        """All but `rows` is the same on every rank. A half with no rows still serves the others'."""
+        """Only `rows` differs between ranks. A half with none still serves the others'."""
         middle = (rows + 1) // 2
         parts = [("a", 0, middle), ("b", middle, rows)] if split else [("", 0, rows)]
         halves = deque(

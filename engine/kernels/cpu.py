@@ -14,7 +14,7 @@ from . import _native
 from .interface import Bank, Batch, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
 _DEPTH = 16
 
 _Field = torch.Tensor | int | float | None
@@ -22,7 +22,8 @@ _Field = torch.Tensor | int | float | None
 
 @dataclass
 class _Recording:
-    calls: list[bytes] = field(default_factory=list)
+    calls: list[bytes] = field(default_factory=list)  # since the last of `parts`
+    parts: list[Callable[[], object]] = field(default_factory=list)
     # The calls hold bare addresses, so their memory must live as long as they do.
     storages: dict[int, torch.UntypedStorage] = field(default_factory=dict)
 
@@ -64,9 +65,13 @@ class CpuKernels(Kernels):
         self._recording = recording = _Recording()
         try:
             calls()
+            self._end_part()
         finally:
             self._recording = None
-        return _Replay(self._instruction_set, b"".join(recording.calls), recording.storages)
+        return _Replay(recording.parts, recording.storages)
+
+    def call(self, function: Callable[[], object]) -> None:
+        self._end_part().parts.append(function)
 
     def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
         self._call("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
@@ -168,33 +173,44 @@ class CpuKernels(Kernels):
             *(rows, batch.positions, batch.tables, batch.pages),
         )
 
-    def _call(self, operation: str, *fields: _Field) -> None:
+    def _current(self) -> _Recording:
         if self._recording is None:
             raise RuntimeError("kernels can only be called while recording")
+        return self._recording
+
+    def _end_part(self) -> _Recording:
+        recording = self._current()
+        if code := b"".join(recording.calls):
+            recording.parts.append(partial(_native.run, self._instruction_set, code))
+            recording.calls.clear()
+        return recording
+
+    def _call(self, operation: str, *fields: _Field) -> None:
+        recording = self._current()
         values: list[int | float] = []
         for value in fields:
             if isinstance(value, torch.Tensor):
                 if not value.is_contiguous():
                     raise ValueError(f"{operation} needs contiguous tensors")
                 address = value.data_ptr()
-                if address not in self._recording.storages:
-                    self._recording.storages[address] = value.untyped_storage()
+                if address not in recording.storages:
+                    recording.storages[address] = value.untyped_storage()
                 values.append(address)
             else:
                 values.append(0 if value is None else value)
         codes = "".join("d" if isinstance(value, float) else "q" for value in values)
         header = (_OPERATIONS[operation], 8 * len(values))
-        self._recording.calls.append(struct.pack(f"=qq{codes}", *header, *values))
+        recording.calls.append(struct.pack(f"=qq{codes}", *header, *values))
 
 
 @dataclass(frozen=True)
 class _Replay:
-    instruction_set: str
-    code: bytes
+    parts: list[Callable[[], object]]
     storages: dict[int, torch.UntypedStorage]
 
     def __call__(self) -> None:
-        _native.run(self.instruction_set, self.code)
+        for part in self.parts:
+            part()
 
 
 def _matrix(matrix: Matrix) -> tuple[_Field, ...]:

@@ -133,6 +133,10 @@ class Kernels(ABC):
     def record(self, calls: Callable[[], None]) -> Program:
         """A program that makes these kernel calls on the same buffers each time that it runs."""
 
+    def call(self, function: Callable[[], object]) -> None:
+        """Run other work on the same buffers, such as a collective, in order with the kernels."""
+        function()
+
     @abstractmethod
     def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
         """out = scale * matrix[ids]"""

@@ -16,7 +16,8 @@ _SLAB_VALUES = 1 << 20
 class ReferenceKernels(Kernels):
     name = "reference"
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, device: torch.device = Kernels.device) -> None:
+        self.device = device
         torch.set_num_threads(threads)
         self.description = f"reference backend, {threads} threads"
 
@@ -28,7 +29,8 @@ class ReferenceKernels(Kernels):
         gated: bool = False,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
-        data = torch.stack(list(weights))
+        data = self.place(torch.stack(list(weights)))
+        bias = None if bias is None else self.place(bias)
         return Matrix(data, data.shape[1] // (2 if gated else 1), data.shape[2], gated, bias)
 
     def record(self, calls: Callable[[], None]) -> Program:
@@ -119,7 +121,8 @@ class ReferenceKernels(Kernels):
         if routing.top_groups < routing.groups:
             groups = keys.view(len(keys), routing.groups, -1)
             ranking = groups.topk(1 if bias is None else 2).values.sum(-1).argsort(descending=True)
-            groups[torch.arange(len(keys))[:, None], ranking[:, routing.top_groups :]] = -torch.inf
+            rows = torch.arange(len(keys), device=keys.device)
+            groups[rows[:, None], ranking[:, routing.top_groups :]] = -torch.inf
         best = keys.topk(chosen.shape[1]).indices
         shares = scores.gather(1, best)
         if routing.renormalize:
@@ -191,7 +194,7 @@ def _attend(
             queries[None, start:end].transpose(1, 2),
             keys,
             values,
-            attn_mask=torch.arange(length) <= positions[:, None],
+            attn_mask=torch.arange(length, device=out.device) <= positions[:, None],
             scale=scale,
             enable_gqa=True,
         )

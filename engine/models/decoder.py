@@ -11,23 +11,25 @@ from .latent_attention import LatentAttention
 from .layers import Attention, FeedForward
 from .loader import Loader
 from .mixture import Experts, Share
+from .shard import UNSHARDED, Shard, shard_spec
 from .spec import ModelSpec
 from .weights import EMBEDDINGS, Weights
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, weights: Weights) -> None:
-        self.spec = spec
-        self._kernels = kernels
-        load = Loader(spec, kernels, weights)
-        # The largest tensors go first, while there is room for a second copy of them.
-        self._embeddings = load.linear(
-            {EMBEDDINGS.removesuffix(".weight"): spec.vocabulary}, spec.width
-        )
-        self._head = self._embeddings
-        if not spec.tied_embeddings or _has_own_head(load):
-            self._head = load.linear({"lm_head": spec.vocabulary}, spec.width)
-        self._norm = load.norm("model.norm", spec.width)
+    def __init__(
+        self, whole: ModelSpec, kernels: Kernels, weights: Weights, shard: Shard = UNSHARDED
+    ) -> None:
+        self.spec = spec = shard_spec(whole, shard.cut.count)
+        self._kernels, self._shard = kernels, shard
+        load = Loader(spec, kernels, weights, shard, shard.kv_cut(whole))
+        if shard.leads:
+            # The largest tensors go first, while there is room for a second copy of them.
+            size = (spec.vocabulary, spec.width)
+            self._embeddings = self._head = load.linear(EMBEDDINGS.removesuffix(".weight"), *size)
+            if not spec.tied_embeddings or _has_own_head(load):
+                self._head = load.linear("lm_head", *size)
+            self._norm = load.norm("model.norm", spec.width)
         self._layers = [
             _load_layer(replace(load, prefix=f"model.layers.{index}."), index)
             for index in range(spec.layers)
@@ -36,7 +38,8 @@ class Decoder:
         self._common_bytes = sum(matrix.data.nbytes for matrix in load.packed)
         for index in range(spec.layers, spec.layers + spec.draft_layers):
             weights.ignore(f"model.layers.{index}.")
-        weights.check_all_read()
+        if shard.leads:
+            weights.check_all_read()
 
     @property
     def weight_bytes(self) -> int:
@@ -71,13 +74,17 @@ class Decoder:
     def advance(self, x: Activations, batch: Batch, layers: range, kv_only: bool) -> None:
         """All that a stretch does but its experts."""
         if layers.start == 0:
-            self._kernels.embed(x.residual, batch.ids, self._embeddings, self.spec.embedding_scale)
+            with self._shard.adding(self._kernels, x.residual):
+                if self._shard.leads:
+                    scale = self.spec.embedding_scale
+                    self._kernels.embed(x.residual, batch.ids, self._embeddings, scale)
         for index in layers:
             attention, block = self._layers[index]
             attention.store(x, batch)
             if kv_only and index == len(self._layers) - 1:
                 break
-            attention.attend(x, batch)
+            with self._shard.adding(self._kernels, x.residual):
+                attention.attend(x, batch)
             if isinstance(block, FeedForward):
                 block(x)
 
@@ -101,5 +108,5 @@ def _has_own_head(load: Loader) -> bool:
     """Some tied checkpoints store the head too. As in transformers, it counts if it differs."""
     shape = (load.spec.vocabulary, load.spec.width)
     return "lm_head.weight" in load.weights and not torch.equal(
-        load.read("lm_head", *shape), load.weights.matrix(EMBEDDINGS, *shape)
+        load.read("lm_head", *shape), load.weights.matrix(EMBEDDINGS, shape)
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
+from .quantization import read_blocks
 from .rope import read_rope
 from .spec import Config, ExpertNames, Latent, Mixture, ModelSpec, Routing
 
@@ -194,10 +195,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
 
 
 def _refuse_unimplemented(config: Config) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if quantization := config.get(key):
-            method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-            config.refuse(f"a quantized checkpoint ({key}{f': {method}' if method else ''})")
+    read_blocks(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         config.refuse(f"the activation '{config.get('hidden_act')}' (hidden_act)")
     for kind in config.get("layer_types", []):

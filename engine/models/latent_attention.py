@@ -8,6 +8,7 @@ import torch
 from ..kernels.interface import Batch
 from .activations import Activations
 from .loader import Loader
+from .shard import WHOLE
 from .spec import Latent
 
 _EPS = 1e-6  # the inner norms do not follow rms_norm_eps
@@ -27,27 +28,28 @@ class LatentAttention:
         if latent.query_rank:
             name, inputs = "self_attn.q_b_proj", latent.query_rank
             self._compress_queries = (
-                load.linear({"self_attn.q_a_proj": inputs}, width),
+                load.linear("self_attn.q_a_proj", inputs, width),
                 load.norm("self_attn.q_a_layernorm", inputs),
             )
-        queries = load.read(name, heads * (latent.plain_dim + rotary), inputs)
+        queries = load.read(name, heads * (latent.plain_dim + rotary), inputs, load.shard.cut)
         queries = queries.view(heads, -1, inputs)
         self._plain = load.pack([queries[:, : latent.plain_dim].flatten(0, 1)])
         self._rotary = load.pack([queries[:, latent.plain_dim + order].flatten(0, 1)])
 
         name = "self_attn.kv_a_proj_with_mqa"
         rows = torch.cat((torch.arange(latent.rank), latent.rank + order))
-        bias = load.bias({name: len(rows)})
+        bias = load.bias({name: (len(rows), WHOLE)})
         self._compress = load.pack(
             [load.read(name, len(rows), width)[rows]], bias=None if bias is None else bias[rows]
         )
         self._latent_norm = load.norm("self_attn.kv_a_layernorm", latent.rank)
 
         outputs = heads * (latent.plain_dim + latent.value_dim)
-        expand = load.read("self_attn.kv_b_proj", outputs, latent.rank).view(heads, -1, latent.rank)
+        expand = load.read("self_attn.kv_b_proj", outputs, latent.rank, load.shard.cut)
+        expand = expand.view(heads, -1, latent.rank)
         self._keys = load.pack(expand[:, : latent.plain_dim].transpose(1, 2))
         self._values = load.pack(expand[:, latent.plain_dim :])
-        self._output = load.linear({"self_attn.o_proj": width}, heads * latent.value_dim)
+        self._output = load.fan_in("self_attn.o_proj", heads * latent.value_dim)
 
     def store(self, x: Activations, batch: Batch) -> None:
         kernels, source = self._kernels, x.normed

@@ -13,11 +13,13 @@ class Attention:
         spec = load.spec
         queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         self._norm = load.norm("input_layernorm", spec.width)
-        self._qkv = load.linear(
-            {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys},
-            spec.width,
-        )
-        self._output = load.linear({"self_attn.o_proj": spec.width}, queries)
+        outputs = {
+            "self_attn.q_proj": (queries, load.shard.cut),
+            "self_attn.k_proj": (keys, load.kv_cut),
+            "self_attn.v_proj": (keys, load.kv_cut),
+        }
+        self._qkv = load.fan_out(outputs, spec.width)
+        self._output = load.fan_in("self_attn.o_proj", queries)
         self._head_norms = None
         if spec.head_norm:
             self._head_norms = (
@@ -41,20 +43,20 @@ class FeedForward:
     def __init__(self, load: Loader) -> None:
         self._spec, self._kernels = load.spec, load.kernels
         self._norm = load.norm("post_attention_layernorm", load.spec.width)
-        self._perceptron = Perceptron(load, "mlp", load.spec.inner)
+        self._perceptron, self._shard = Perceptron(load, "mlp", load.spec.inner), load.shard
 
     def __call__(self, x: Activations) -> None:
         self._kernels.norm(x.normed, x.residual, self._norm, self._spec.norm_eps)
-        self._perceptron(x, x.inner)
+        with self._shard.adding(self._kernels, x.residual):
+            self._perceptron(x, x.inner)
 
 
 class Perceptron:
     def __init__(self, load: Loader, name: str, inner: int) -> None:
         self._kernels, self._scale, width = load.kernels, load.spec.residual_scale, load.spec.width
-        self._gate_up = load.linear(
-            {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, width, gated=True
-        )
-        self._down = load.linear({f"{name}.down_proj": width}, inner)
+        outputs = {f"{name}.{part}_proj": (inner, load.shard.cut) for part in ("gate", "up")}
+        self._gate_up = load.fan_out(outputs, width, gated=True)
+        self._down = load.fan_in(f"{name}.down_proj", inner)
 
     def __call__(self, x: Activations, inner: torch.Tensor) -> None:
         self._kernels.linear(inner, x.normed, self._gate_up)

@@ -17,15 +17,16 @@ Share = tuple[int, ...]
 class Experts:
     def __init__(self, load: Loader, mixture: Mixture) -> None:
         self._load, self._kernels, self._mixture = load, load.kernels, mixture
-        width, inner, names = load.spec.width, mixture.inner, mixture.names
+        width, names = load.spec.width, mixture.names
         self._norm = load.norm("post_attention_layernorm", width)
-        self._router = load.linear({names.router: mixture.experts}, width)
+        self._router = load.linear(names.router, mixture.experts, width)
         self._bias = self._shared = None
         if mixture.routing.sigmoid:
             name = f"{load.prefix}{names.router}.e_score_correction_bias"
-            self._bias = load.weights.vector(name, mixture.experts)
+            self._bias = load.kernels.place(load.weights.vector(name, mixture.experts))
         if mixture.shared_inner:
             self._shared = Perceptron(load, "mlp.shared_experts", mixture.shared_inner)
+        inner = mixture.inner * load.shard.cut.count
         rows = {names.gate: inner, names.up: inner} if names.up else {names.gate: 2 * inner}
         self._shapes = {name: (rows[name], width) for name in rows} | {names.down: (width, inner)}
         self._banks: dict[Share, Bank] = {}
@@ -44,7 +45,8 @@ class Experts:
 
     def __call__(self, x: Activations) -> None:
         self.gate(x)
-        self.apply(x)
+        with self._load.shard.adding(self._kernels, x.residual):
+            self.apply(x)
 
     def gate(self, x: Activations) -> None:
         self._kernels.norm(x.normed, x.residual, self._norm, self._load.spec.norm_eps)
@@ -80,18 +82,26 @@ class Experts:
                 check(f"{self._load.prefix}{name}.weight", count, *shape)
 
     def _load_bank(self, share: Share) -> Bank:
-        names = self._mixture.names
-        gate_up = self._read(names.gate, share)
-        if names.up:
-            gate_up = map(torch.cat, zip(gate_up, self._read(names.up, share), strict=True))
+        names, inner, cut = self._mixture.names, self._mixture.inner, self._load.shard.cut
+        own, everything = cut.of(inner), slice(None)
+        up_rows = own if names.up else cut.of(inner, start=inner * cut.count)
+        gates = self._read(names.gate, share, own, everything)
+        ups = self._read(names.up or names.gate, share, up_rows, everything)
         held = torch.full((self._mixture.experts,), -1, dtype=torch.int32)
         held[list(share)] = torch.arange(len(share), dtype=torch.int32)
-        pack, down = self._kernels.pack, self._read(names.down, share)
-        return Bank(pack(gate_up, len(share), gated=True), pack(down, len(share)), held)
+        pack = self._kernels.pack
+        return Bank(
+            pack(map(torch.cat, zip(gates, ups, strict=True)), len(share), gated=True),
+            pack(self._read(names.down, share, everything, own), len(share)),
+            self._kernels.place(held),
+        )
 
-    def _read(self, name: str, share: Share) -> Iterator[torch.Tensor]:
-        load, shape = self._load, self._shapes[name]
-        if "{}" in name:
-            return (load.read(name.format(expert), *shape) for expert in share)
-        name, count = f"{load.prefix}{name}.weight", self._mixture.experts
-        return (load.weights.slice(name, expert, count, *shape) for expert in share)
+    def _read(self, name: str, share: Share, rows: slice, columns: slice) -> Iterator[torch.Tensor]:
+        matrix, shape = self._load.weights.matrix, self._shapes[name]
+        stacked = "{}" not in name
+        for expert in share:
+            whole = f"{self._load.prefix}{name.format(expert)}.weight"
+            if stacked:
+                yield matrix(whole, (self._mixture.experts, *shape), rows, columns, expert)
+            else:
+                yield matrix(whole, shape, rows, columns)

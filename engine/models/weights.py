@@ -6,17 +6,25 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
+from .quantization import SCALES_SUFFIX, read_blocks
+from .spec import Config
 
 EMBEDDINGS = "model.embed_tokens.weight"
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOAT_TYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+_ALL = slice(None)
 _WINDOWS, _WINDOW_BYTES = 16, 4096
 
 
@@ -33,6 +41,7 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self._checkpoint = checkpoint
+        self._blocks = read_blocks(Config(checkpoint.config, checkpoint.name))
         self._files: dict[str, Any] = {}
         self._extents: dict[str, _Extent] = {}
         for path in checkpoint.weight_files():
@@ -47,28 +56,41 @@ class Weights:
         self.dtype: torch.dtype = (
             self._stored_type(EMBEDDINGS) if dtype == "auto" else getattr(torch, dtype)
         )
+        if self.dtype == torch.float8_e4m3fn:
+            self.dtype = torch.bfloat16
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def matrix(self, name: str, *shape: int) -> torch.Tensor:
-        return self._read(name, shape).to(self.dtype)
+    def matrix(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = _ALL,
+        columns: slice = _ALL,
+        index: int = 0,
+    ) -> torch.Tensor:
+        """These rows and columns. With three dimensions, `index` says of which matrix."""
+        self.check(name, *shape)
+        down, across = range(shape[-2])[rows], range(shape[-1])[columns]
+        start = (index * shape[-2] + down.start) * shape[-1]
+        part = self._read(name, start, len(down), shape[-1])[:, columns]
+        if self._blocks and part.dtype == torch.float8_e4m3fn:
+            *_, height, width = self._blocks.scales_shape(shape)
+            scales = self._read(name + SCALES_SUFFIX, index * height * width, height, width)
+            part = self._blocks.widen(part, scales, down, across)
+        return part.to(self.dtype).contiguous()
 
     def vector(self, name: str, size: int) -> torch.Tensor:
-        return self._read(name, (size,)).float()
-
-    def slice(self, name: str, index: int, *shape: int) -> torch.Tensor:
-        """`matrix(name, *shape)[index]`. A slice from safetensors would read all of it."""
-        self.check(name, *shape)
-        extent, part = self._extents[name], torch.empty(shape[1:], dtype=self._stored_type(name))
-        target, start = part.view(torch.uint8).numpy().data, extent.start + index * part.nbytes
-        if os.preadv(extent.file.fileno(), [target], start) != part.nbytes:
-            raise StartupError(f"cannot read {extent.file.name}: it is cut short")
-        return part.to(self.dtype)
+        self.check(name, size)
+        return self._read(name, 0, size).float()
 
     def check(self, name: str, *shape: int) -> None:
         """The tensor has a use, whether or not this process reads it."""
-        self._stored_type(name)
+        if self._stored_type(name) == torch.float8_e4m3fn:
+            if not self._blocks or len(shape) < 2 or name.endswith(SCALES_SUFFIX):
+                self._refuse_quantized(name, "F8_E4M3")
+            self.check(name + SCALES_SUFFIX, *self._blocks.scales_shape(shape))
         if (stored := self._files[name].get_slice(name).get_shape()) != list(shape):
             raise StartupError(
                 f"{self._checkpoint.name}: {name} has the shape {stored}, "
@@ -108,16 +130,25 @@ class Weights:
             raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
         stored = self._files[name].get_slice(name).get_dtype()
         if stored not in _FLOAT_TYPES:
-            raise StartupError(
-                f"{self._checkpoint.name} is a quantized checkpoint ({name} is {stored}), "
-                "which Warmturn does not implement"
-            )
+            self._refuse_quantized(name, stored)
         return _FLOAT_TYPES[stored]
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        self.check(name, *shape)
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
-        return tensor
+    def _refuse_quantized(self, name: str, stored: str) -> NoReturn:
+        raise StartupError(
+            f"{self._checkpoint.name} is a quantized checkpoint ({name} is {stored}), "
+            "which Warmturn does not implement"
+        )
+
+    def _read(self, name: str, start: int, *shape: int) -> torch.Tensor:
+        """From the value numbered `start`. A slice from safetensors would read the whole tensor."""
+        extent, part = self._extents[name], torch.empty(shape, dtype=self._stored_type(name))
+        rest = part.flatten().view(torch.uint8).numpy().data
+        offset = extent.start + start * part.itemsize
+        while rest:  # one read gives at most 2 GiB
+            if not (count := os.preadv(extent.file.fileno(), [rest], offset)):
+                raise StartupError(f"cannot read {extent.file.name}: it is cut short")
+            rest, offset = rest[count:], offset + count
+        return part
 
 
 def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:

@@ -87,7 +87,7 @@ def test_no_request_fails_no_answer_is_wrong_and_nothing_leaks(tiny_model):
         for name in before:
             (memory, files), (memory_after, files_after) = before[name], after[name]
             print(
-                f"{name}: {memory >> 20} to {memory_after >> 20} MiB, {files} to {files_after} files"
+                name, f"{memory >> 20} to {memory_after >> 20} MiB, {files} to {files_after} files"
             )
         assert load.failures == []
         api.wait_idle()

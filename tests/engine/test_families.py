@@ -89,19 +89,25 @@ CASES = {
 }
 
 
-def assert_matches_transformers(folder, backend):
+def all_logprobs(engine, max_tokens=8):
+    """The tokens, and the whole distribution after each."""
+    everything = {"logprobs": SHAPE["vocab_size"], "prompt_logprobs": True}
+    (request,) = engine.run([random_tokens(150, seed=1)], max_tokens=max_tokens, **everything)
+    scores = request.prompt_scores + [score for event in engine.events for score in event.scores]
+    logprobs = torch.empty(len(request.tokens) - 1, SHAPE["vocab_size"])
+    for row, score in zip(logprobs, scores, strict=True):
+        row[list(score.top_ids)] = torch.tensor(score.top_values)
+    return request.tokens[:-1], logprobs
+
+
+def assert_matches_transformers(folder, backend, as_in=None):
     """Compares the whole distribution at every position, through chunked prefill and decode."""
     engine = LocalEngine(
         folder, backend=backend, kv_cache_dtype="float32", max_num_batched_tokens=64
     )
     assert engine.engine.kernels.name == backend
-    everything = {"logprobs": SHAPE["vocab_size"], "prompt_logprobs": True}
-    (request,) = engine.run([random_tokens(150, seed=1)], **everything)
-    scores = request.prompt_scores + [score for event in engine.events for score in event.scores]
-    expected = oracle_logprobs(oracle(folder), request.tokens[:-1])
-    actual = torch.empty_like(expected)
-    for row, score in zip(actual, scores, strict=True):
-        row[list(score.top_ids)] = torch.tensor(score.top_values)
+    tokens, actual = all_logprobs(engine)
+    expected = oracle_logprobs(oracle(as_in or folder), tokens)
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
@@ -226,11 +232,12 @@ def test_damaged_weights_are_explained(folder, damage, named):
         LocalEngine(folder)
 
 
+@pytest.mark.parametrize("kv", ["auto", "fp8"])
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_weights_that_are_not_numbers_fail_the_request(folder, backend):
+def test_weights_that_are_not_numbers_fail_the_request(folder, backend, kv):
     name = "model.layers.0.self_attn.k_proj.weight"
     change_tensor(folder, name, lambda tensor: tensor.fill_(torch.nan))
-    engine = LocalEngine(folder, backend=backend)
+    engine = LocalEngine(folder, backend=backend, kv_cache_dtype=kv)
     engine.run([[5, 6, 7]])
     assert [type(event) for event in engine.events] == [Failed]
 

@@ -11,6 +11,7 @@ from warmturn.engine.models.spec import Routing
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
+FP8 = torch.float8_e4m3fn
 
 
 @pytest.fixture(params=[name for name, _ in _native.instruction_sets()])
@@ -163,7 +164,7 @@ def make_batch(spans, tables, cache, angles):
     )
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [*TYPES, FP8])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 24), (14, 2, 128), (50, 1, 80)]
 )
@@ -189,7 +190,7 @@ def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
         compare(cpu, attend)
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [*TYPES, FP8])
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 3, 2), (16, 512, 64), (50, 22, 10)])
 def test_latent_attention_over_scattered_pages(cpu, dtype, heads, rank, rotary):
     tables = torch.randperm(3 * pages_for(90)).int().view(3, -1)
@@ -211,15 +212,25 @@ def test_latent_attention_over_scattered_pages(cpu, dtype, heads, rank, rotary):
         compare(cpu, attend)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, FP8])
 def test_stored_values_round_as_torch_does_and_saturate(cpu, dtype):
     edges = torch.tensor([1e9, -1e9, 65504, 65520, 2**-24, 2**-25, 1 + 2**-11, 1 + 2**-8])
-    values = torch.cat([edges, torch.randn(4088) * 10 ** (torch.rand(4088) * 14 - 9)])
+    edges = torch.cat([edges, torch.tensor([448, 464, 2**-9, 2**-10, 3 * 2**-10, 17, 19, 2**-6])])
+    values = torch.cat([edges, torch.randn(4080) * 10 ** (torch.rand(4080) * 14 - 9)])
     cache = torch.zeros(1, 1, 1, 2, PAGE_TOKENS * 4096, dtype=dtype)
     batch = make_batch([(0, 1)], torch.zeros(1, 1).int(), cache, torch.zeros(2048))
     run(cpu, "rotate_and_store", values.repeat(3)[None], batch, 0, None, 0)
     limit = torch.finfo(dtype).max
     assert torch.equal(cache[0, 0, 0, 0, :4096], values.clamp(-limit, limit).to(dtype))
+
+
+def test_every_finite_fp8_value_is_read_exactly(cpu):
+    values = torch.arange(256).to(torch.uint8).view(FP8).float().nan_to_num(0)
+    cache = torch.zeros(1, 1, 1, 2, PAGE_TOKENS * 256, dtype=FP8)
+    batch = make_batch([(0, 1)], torch.zeros(1, 1).int(), cache, torch.zeros(128))
+    run(cpu, "rotate_and_store", qkv := values.repeat(3)[None], batch, 0, None, 0)
+    run(cpu, "attend", out := torch.empty(1, 256), qkv, batch, 0, 1e-6)
+    assert torch.equal(out[0], values)
 
 
 @pytest.mark.parametrize("program", [b"\0" * 5, b"\0" * 16, b"\xff" * 16])

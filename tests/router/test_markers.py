@@ -21,8 +21,8 @@ NOT_SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_resp
 SHOWS_ALL = (
     "{# <tool_call> #}{{ documents | tojson(ensure_ascii=True) }}{{ note }}{{ tools | tojson }}"
     "{% for m in messages %}<|{{ m.role }}|>{{ m.name }}{{ m.tool_call_id }}"
-    "{{ m.reasoning_content }}{{ m.content | trim }}{{ m.tool_calls | default([]) | tojson }}<|end|>"
-    "{% endfor %}<|assistant|>{{ cue }}"
+    "{{ m.reasoning_content }}{{ m.content | trim }}{{ m.tool_calls | default([]) | tojson }}"
+    "<|end|>{% endfor %}<|assistant|>{{ cue }}"
 )
 # Marks around the client's text do not survive this.
 MEASURES = "{{ messages[0].content | length < 20 }}" + SHOWS_ALL

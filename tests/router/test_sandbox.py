@@ -54,7 +54,8 @@ def test_what_a_template_may_not_do(source, cause):
     "source",
     [
         FOREVER.replace("BODY", ""),
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}"
+        "{{ f(50) }}",
     ],
 )
 def test_a_template_that_would_never_end_is_stopped(monkeypatch, source):
@@ -76,7 +77,8 @@ def test_a_template_that_would_never_end_is_stopped(monkeypatch, source):
             "12",
         ),
         (
-            "{% filter upper | trim %} a {% endfilter %}{% set b | indent(2, true) %}b{% endset %}{{ b }}",
+            "{% filter upper | trim %} a {% endfilter %}"
+            "{% set b | indent(2, true) %}b{% endset %}{{ b }}",
             "A  b",
         ),
         ("{% macro m() %}({{ caller() }}){% endmacro %}{% call m() %}a{% endcall %}", "(a)"),

@@ -177,7 +177,7 @@ void for_attention_tasks(const Attend& a, Run run) {
       }
     }
   }
-  with_type(a.cache.type, [&](auto* type) {
+  with_cache_type(a.cache, [&](auto* type) {
     parallel(tasks.size(), [&](int64_t task, int) { run(type, tasks[task]); });
   });
 }

@@ -17,7 +17,7 @@ namespace warmturn {
 
 constexpr int kPageTokens = 16;
 
-enum class Type : int64_t { float32, float16, bfloat16 };
+enum class Type : int64_t { float32, float16, bfloat16, float8 };
 
 // `outputs` by `inputs` weights, packed in panels as matmul.h describes.
 struct Matrix {

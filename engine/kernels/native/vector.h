@@ -10,6 +10,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+struct Byte { uint8_t bits; };  // e4m3: only for KV
 
 template <class To, class From>
 INLINE To bits_as(From from) {
@@ -74,6 +75,22 @@ INLINE Floats load(const Half* address) {
 INLINE Floats load(const float* address) { return read<Floats>(address); }
 INLINE Floats load(const BFloat* address) { return Floats(load_16_bits(address) << 16); }
 
+// An e4m3 value's bits, moved up under the sign, are those of an fp16 that is 256 times smaller.
+INLINE Floats load(const Byte* address) {
+  typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+#if LANES == 16
+  Shorts halves = Shorts(_mm256_cvtepi8_epi16(read<__m128i>(address)));
+#elif LANES == 8
+  Shorts halves = Shorts(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(address))));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(LANES)));
+  Shorts halves = __builtin_convertvector(read<Bytes>(address), Shorts);
+#endif
+  halves = halves * 128 & ~0x4000;
+  halves |= (halves + 0x80) & 0x4000;  // only NaN carries, and so stays NaN
+  return load(reinterpret_cast<const Half*>(&halves)) * 256.0f;
+}
+
 INLINE float sum(Floats x) {
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
@@ -87,7 +104,8 @@ INLINE float widen(Half x) {
   return x.bits & 0x8000 ? -magnitude : magnitude;
 }
 
-// Narrowing rounds to nearest, ties to even. fp16 saturates: one infinity would poison a sequence.
+// Narrowing rounds to nearest, ties to even. fp16 and e4m3 saturate: one infinity would poison a
+// sequence.
 INLINE void narrow(float* to, float x) { *to = x; }
 INLINE void narrow(BFloat* to, float x) {
   const uint32_t word = bits_as<uint32_t>(x);
@@ -105,6 +123,14 @@ INLINE void narrow(Half* to, float x) {
                             : (word - (112u << 23) + 0xfff + (word >> 13 & 1)) >> 13;
 #endif
   to->bits = uint16_t(half | (bits_as<uint32_t>(x) >> 16 & 0x8000));
+}
+INLINE void narrow(Byte* to, float x) {
+  const float magnitude = std::min(448.0f, std::fabs(x));
+  const uint32_t word = bits_as<uint32_t>(magnitude);
+  const uint32_t byte = magnitude < 0x1p-6f
+                            ? bits_as<uint32_t>(magnitude + 0x1p14f) - bits_as<uint32_t>(0x1p14f)
+                            : (word - (120u << 23) + 0x7ffff + (word >> 20 & 1)) >> 20;
+  to->bits = uint8_t((x == x ? byte : 0x7f) | (bits_as<uint32_t>(x) >> 24 & 0x80));
 }
 
 // e^x to fp32 rounding for x up to 80. Below -60 it is exactly 0, which masks rely on and which
@@ -134,6 +160,12 @@ void with_type(Type type, Function function) {
   if (type == Type::float32) function(static_cast<float*>(nullptr));
   if (type == Type::float16) function(static_cast<Half*>(nullptr));
   if (type == Type::bfloat16) function(static_cast<BFloat*>(nullptr));
+}
+
+template <class Function>
+void with_cache_type(const Cache& cache, Function function) {
+  if (cache.type == Type::float8) function(static_cast<Byte*>(nullptr));
+  with_type(cache.type, function);
 }
 
 // Calls function with `count`, from 1 to Most, as a compile-time constant.
