@@ -12,6 +12,7 @@ from ..cluster import Cluster, NoDecodeWorker, router_stopping
 from ..generation import Generation
 from ..metrics import RouterMetrics
 from ..model import Model
+from ..page.route import page_route
 from ..placer import Placer
 from ..records import Records
 from ..run import Shared
@@ -154,6 +155,7 @@ def create_app(
         ("GET", "/metrics", api.metrics),
         ("GET", "/trace", api.trace),
         ("GET", "/openapi.json", openapi_route),
+        ("GET", "/", page_route),
     ]:
         app.add_route(path, endpoint, methods=[method])
     return app

@@ -42,8 +42,9 @@ _GETS = {
     "/trace": "Records an expert-parallel worker's next steps",
     "/metrics": "Metrics for Prometheus",
     "/openapi.json": "This document",
+    "/": "A page that shows the workers, with a chat box",
 }
-_NOT_JSON = {"/metrics": "text/plain"}
+_NOT_JSON = {"/metrics": "text/plain", "/": "text/html"}
 _PARTS: list[type[schemas.Body]] = [
     schemas.Function,
     schemas.JsonSchemaFormat,

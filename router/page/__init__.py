@@ -1,0 +1,1 @@
+"""The page at `/`: the workers, live, and a chat box."""
