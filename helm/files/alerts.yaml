@@ -1,0 +1,137 @@
+# Prometheus alert rules for Warmturn. Set the latency thresholds to what your users need.
+#
+# Every selector begins with a matcher that any scraped series passes. The Helm chart replaces it,
+# to confine the rules to one release.
+groups:
+  - name: warmturn.availability
+    rules:
+      - alert: WarmturnTargetDown
+        # Whatever its job is called, a target is ours if it has served our metrics.
+        expr: |
+          up{job!=""} == 0
+            and on (job, instance) max_over_time(warmturn_build_info{job!=""}[1d])
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+          description: The process is down or cut off. Read its log.
+
+      - alert: WarmturnNoDecodeWorker
+        expr: warmturn_router_workers{job!="", role="decode", state="ready"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The router at {{ $labels.instance }} has no ready decode worker.
+          description: It can serve nothing. Its /status gives each worker's problem.
+
+      - alert: WarmturnWorkerUnusable
+        expr: |
+          max by (namespace, release, role, state) (
+            warmturn_router_workers{job!="", state=~"unreachable|incompatible"}
+          ) > 0
+        # A worker is unreachable while it downloads and loads its model.
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A {{ $labels.role }} worker is {{ $labels.state }}.
+          description: A router cannot use it. The router's /status says why.
+
+      - alert: WarmturnWorkerStalled
+        expr: warmturn_worker_state{job!="", state="stalled"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} is stalled."
+          description: A step has outlasted --stall-seconds. Restart the worker if nothing else does.
+
+      - alert: WarmturnGroupDegraded
+        expr: max by (namespace, release, role) (warmturn_group_missing_ranks{job!=""}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An expert-parallel {{ $labels.role }} worker lacks ranks.
+          description: The other ranks carry their experts, and are slower. Start the lost ones again.
+
+      - alert: WarmturnRequestsFailing
+        expr: |
+          sum by (namespace, release) (rate(warmturn_http_requests_total{job!="", code=~"5.."}[5m]))
+            / sum by (namespace, release) (rate(warmturn_http_requests_total{job!=""}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail."
+          description: The routers' logs have each one's id and status.
+
+  - name: warmturn.capacity
+    rules:
+      - alert: WarmturnOverloaded
+        expr: |
+          sum by (namespace, release) (rate(warmturn_http_requests_total{job!="", code="429"}[5m]))
+            / sum by (namespace, release) (rate(warmturn_http_requests_total{job!=""}[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for overload."
+          description: Add prefill workers if they have many queued tokens, or else decode workers.
+
+      - alert: WarmturnKvPressure
+        expr: avg by (namespace, release) (warmturn_kv_pressure_ratio{job!="", role="decode"}) > 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The decode workers need {{ $value | humanizePercentage }} of their KV pools.
+          description: Requests wait for pages or are preempted. Add decode workers, or raise --kv-tokens.
+
+      - alert: WarmturnSlowFirstToken
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, release, turn, le) (
+            rate(warmturn_time_to_first_token_seconds_bucket{job!=""}[5m])
+          )) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One in twenty {{ $labels.turn }} turns waits over 10 s for its first token.
+          description: Compare the queued tokens of the two pools, and add workers to the fuller one.
+
+      - alert: WarmturnSlowTokens
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, release, le) (
+            rate(warmturn_inter_token_latency_seconds_bucket{job!=""}[5m])
+          )) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One in twenty tokens takes over 0.5 s.
+          description: Add decode workers, or lower --step-budget-ms or --max-num-seqs.
+
+  - name: warmturn.reuse
+    rules:
+      - alert: WarmturnLowReuse
+        # Below 100 tokens a second, one conversation would decide it.
+        expr: |
+          sum by (namespace, release) (rate(warmturn_reused_tokens_total{job!="", turn="later"}[15m]))
+            / (sum by (namespace, release) (
+              rate(warmturn_prompt_tokens_total{job!="", turn="later"}[15m])
+            ) > 100) < 0.5
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Later turns reuse only {{ $value | humanizePercentage }} of their tokens.
+          description: A router's log gives each miss's cause, such as eviction or edited history.
+
+      - alert: WarmturnPullsFailing
+        expr: sum by (namespace, release, role) (increase(warmturn_pull_failures_total{job!=""}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: KV pulls by {{ $labels.role }} workers keep failing.
+          description: They compute the tokens instead. Check that workers can reach each other on all ports.
+
+      - alert: WarmturnPinsRevoked
+        expr: |
+          sum by (namespace, release) (rate(warmturn_pins_total{job!="", event="revoked"}[15m]))
+            / sum by (namespace, release) (rate(warmturn_pins_total{job!="", event="made"}[15m])) > 0.25
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of pins give way before their tool returns."
+          description: The pools are too small for the agents. Add decode workers, or raise --kv-tokens.
