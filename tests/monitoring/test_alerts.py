@@ -43,7 +43,7 @@ def requests(code):
 
 
 TARGET = {"job": "any", "instance": "troubled:80"}
-# Each series with its values in the troubled and the sound release; the alert's labels; its summary.
+# Each series with its values in the troubled and the sound release; the alert's labels and summary.
 CASES = {
     "TargetDown": (
         {"up{}": (f"1 {level(0)}", level(0)), "warmturn_build_info{}": ("1 stale", "_")},
