@@ -29,7 +29,7 @@ from warmturn.wire.checkpoint import Checkpoint
 from warmturn.wire.settings import DEFAULT_MODEL
 
 MODES = ("off", "on", "auto")
-SETTLING_STEPS = 10  # `auto` needs six to try both modes
+SETTLING_STEPS = 24  # in which `auto` tries both modes
 _PORTS = itertools.count(8100)
 
 
@@ -190,7 +190,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[2, 16, 96])
     parser.add_argument("--megabits", type=int, nargs="+", default=[1000, 200, 60])
     parser.add_argument("--context", type=int, default=257)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if "_MODEL_FOLDER" not in os.environ:  # the namespace has no way to the hub

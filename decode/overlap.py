@@ -13,7 +13,8 @@ from ..worker.worker import Worker
 _SAMPLES = 3
 _WORTH_TRYING = 0.9  # of the unsplit time, if the lanes overlapped perfectly
 _CLEARLY_SLOWER = 1.5
-_MARGIN = 0.98
+_MARGIN = 0.97
+_LEAD, _MOST_PAIRS = 3, 9  # a trial ends when one mode has won that many more pairs of steps
 _DRIFT = 0.12  # in communication's share of a step
 # Trials are spaced to cost about this share of the time.
 _TRIAL_COST = 0.02
@@ -32,12 +33,31 @@ class Always(Splitting):
 
 
 @dataclass
+class _Trial:
+    """The modes take turns, so that a slow spell of the machine falls on both."""
+
+    usual: float | None  # the last step's time, if it was in the mode in use
+    ratios: list[float] = field(default_factory=list)  # of the other mode's time to that
+
+    def observe(self, seconds: float) -> None:
+        if self.usual is None:
+            self.usual = seconds
+        else:
+            self.ratios.append(seconds / self.usual)
+            self.usual = None
+
+    def is_over(self, even: float) -> bool:
+        votes = (1 if r < even else -2 if r > _CLEARLY_SLOWER else -1 for r in self.ratios)
+        return abs(sum(votes)) >= _LEAD or len(self.ratios) >= _MOST_PAIRS
+
+
+@dataclass
 class _Size:
     """What is known of steps of about one size. Timings are per token."""
 
     split: bool = False
     recent: deque[Timing] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
-    trial: list[float] | None = None  # totals in the other mode, while that is being tried
+    trial: _Trial | None = None
     rest: int = 0  # steps until the next trial
     compared_at: float = 0.0  # communication's share at the last trial
 
@@ -46,8 +66,8 @@ class _Size:
         return median(step.communication / step.total for step in self.recent)
 
     def observe(self, timing: Timing) -> None:
-        if self.trial is not None:
-            self.trial.append(timing.total)
+        if self.trial:
+            self.trial.observe(timing.total)
             self._judge(self.trial)
             return
         self.recent.append(timing)
@@ -61,15 +81,16 @@ class _Size:
         communication = median(step.communication for step in self.recent)
         promising = max(compute, communication) < _WORTH_TRYING * (compute + communication)
         if due and (self.split or promising):
-            self.trial = []
+            self.trial = _Trial(timing.total)
 
-    def _judge(self, trial: list[float]) -> None:
-        ratio = median(trial) / median(step.total for step in self.recent)
-        if len(trial) < _SAMPLES and min(trial) < _CLEARLY_SLOWER * self.recent[-1].total:
+    def _judge(self, trial: _Trial) -> None:
+        even = 1.0 if self.split else _MARGIN
+        if not trial.is_over(even):
             return
-        loss = max(ratio, 1 / ratio) - 1
-        self.rest = min(max(int(_SAMPLES * loss / _TRIAL_COST), _SHORTEST_REST), _LONGEST_REST)
-        self.split ^= ratio < _MARGIN
+        ratio = median(trial.ratios)
+        lost = len(trial.ratios) * (max(ratio, 1 / ratio) - 1)
+        self.rest = min(max(int(lost / _TRIAL_COST), _SHORTEST_REST), _LONGEST_REST)
+        self.split ^= ratio < even
         self.trial, self.compared_at = None, math.nan
         self.recent.clear()
 
@@ -86,7 +107,7 @@ class Measured(Splitting):
 
     def splits(self, work: Work) -> bool:
         size = self._size(work)
-        return size.split != (size.trial is not None)
+        return size.split != bool(size.trial and size.trial.usual is not None)
 
     def observe(self, work: Work, split: bool, timing: Timing) -> None:
         seconds = (max(timing.total, 1e-6), timing.compute, timing.communication)

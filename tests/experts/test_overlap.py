@@ -40,7 +40,7 @@ def run(policy, tokens, link, steps):
 )
 def test_it_soon_finds_the_faster_mode_and_spends_little_on_trials(tokens, link, splits):
     decisions, cost = run(Measured(), tokens, link, 2000)
-    assert set(decisions[6:25]) == {splits}
+    assert set(decisions[8:27]) == {splits}
     assert cost < 1.03
 
 
@@ -59,3 +59,14 @@ def test_each_batch_size_has_its_own_answer():
 
 def test_a_fast_link_is_never_worth_a_trial():
     assert not any(run(Measured(), 256, 1e-5, 500)[0])
+
+
+@pytest.mark.parametrize("spell", range(1, 8))
+def test_the_end_of_a_slow_spell_is_not_taken_for_a_gain(spell):
+    policy, work, decisions = Measured(), Work(96, 500, 500, 96), []
+    for step in range(30):
+        decisions.append(split := policy.splits(work))
+        total = (1.2 if split else 1) * (2 if step < spell else 1)
+        policy.observe(work, split, Timing(total, 0.8 * total, 0.2 * total))
+    assert any(decisions)
+    assert not any(decisions[12:])
