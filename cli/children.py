@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class ChildSpec:
     role: str  # the subcommand
     settings: Sequence[Any]  # its settings dataclasses
     listener: socket.socket | None = None  # a listening socket for it to inherit
+    environment: dict[str, str] = field(default_factory=dict)  # on top of the supervisor's
 
 
 class Child:
@@ -102,6 +103,7 @@ def _spawn(spec: ChildSpec, inherited: dict[str, int]) -> subprocess.Popen[bytes
     # The settings already hold what the environment and the config file said.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
     environment |= {name: str(descriptor) for name, descriptor in inherited.items()}
+    environment |= spec.environment
     arguments = []
     for settings in spec.settings:
         arguments += to_arguments(settings)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..engine.models.families import read_spec
 from ..router.model import Model
 from ..wire.addresses import join_address, listen
 from ..wire.checkpoint import Checkpoint
@@ -23,8 +22,9 @@ from ..wire.settings import (
     PoolAddresses,
     RouterSettings,
 )
-from ..worker import limits, sizing
+from ..worker import limits
 from .children import ChildSpec
+from .portions import divide
 from .ranks import worker_specs
 from .supervisor import supervise
 
@@ -55,21 +55,15 @@ def serve(
         security = replace(security, cluster_token=secrets.token_urlsafe(32))
     worker_credentials(security, _LOOPBACK)
     checkpoint = Checkpoint.find(common.model)
-    size = sizing.fit(
-        checkpoint,
-        read_spec(checkpoint),
-        engine,
-        common.max_model_len,
-        ranks=[pool.group.ep for pool in pools for _ in range(pool.workers * pool.group.ep)],
-        memory=limits.available_memory() - _ROUTER_BYTES,
-    )
+    sizes = [pool.group.ep for pool in pools for _ in range(pool.workers)]
+    memory = limits.available_memory() - _ROUTER_BYTES
+    portions = iter(divide(checkpoint, engine, common.max_model_len, sizes, memory))
     Model.load(checkpoint, router)
     checkpoint.weight_files()
 
     # Children get the folder, so that all load one revision and none asks the hub again.
     local = replace(common, model=str(checkpoint.folder.absolute()))
-    worker = replace(local, host=_LOOPBACK, port=0, max_model_len=size.max_model_len)
-    engine = replace(engine, kv_tokens=size.kv_tokens)
+    worker = replace(local, host=_LOOPBACK, port=0)
     name = router.served_model_name or common.model
     with contextlib.ExitStack() as reserved:
         workers: dict[str, dict[str, ChildSpec]] = {pool.role: {} for pool in pools}
@@ -77,7 +71,7 @@ def serve(
             others = [security, stall, *pool.settings]
             for _ in range(pool.workers):
                 workers[pool.role] |= worker_specs(
-                    pool.role, worker, engine, pool.group, others, reserved
+                    pool.role, worker, next(portions), pool.group, others, reserved
                 )
         addresses = PoolAddresses(list(workers["prefill"]), list(workers["decode"]))
         # The listener stays open here, so connections wait for a router that is restarting.
@@ -96,7 +90,7 @@ def _announce(host: str, port: int, model: str, has_key: bool) -> None:
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $WARMTURN_API_KEY"' if has_key else ""
     print(
-        f"\nWarmturn is ready at {url}\n\n"
+        f"\nWarmturn is ready at {url}\nOpen {url}/ to chat and watch the workers.\n\n"
         f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n",
         flush=True,

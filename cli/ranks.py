@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..engine.models.families import read_spec
 from ..wire.addresses import check_address, is_loopback, join_address, listen, reserve_port
 from ..wire.checkpoint import Checkpoint
 from ..wire.errors import StartupError
 from ..wire.group_settings import GroupSettings, RankSettings
 from ..wire.liveness import LivenessSettings
 from ..wire.settings import CommonSettings, EngineSettings
-from ..worker import limits, sizing
+from ..worker import limits
 from ..worker.group.seat import Seat
 from .children import ChildSpec
+from .portions import Portion, divide
 from .supervisor import supervise
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 def worker_specs(
     role: str,
     common: CommonSettings,
-    engine: EngineSettings,
+    portions: Sequence[Portion],
     group: GroupSettings,
     others: Sequence[Any],
     reserved: contextlib.ExitStack,
@@ -37,15 +37,14 @@ def worker_specs(
     ports = [reserved.enter_context(reserve_port(common.host, p)).getsockname()[1] for p in wanted]
     addresses = [join_address(_WILDCARDS.get(common.host, common.host), port) for port in ports]
     # Ranks compute at the same moments, so they cannot lend each other cores.
-    engine = replace(engine, threads=engine.threads or max(limits.usable_cores() // group.ep, 1))
-    return {
-        address: ChildSpec(
-            role,
-            [replace(common, port=port), engine, *others]
-            + ([group, RankSettings(rank, addresses)] if group.ep > 1 else []),
-        )
-        for rank, (address, port) in enumerate(zip(addresses, ports, strict=True))
-    }
+    threads, specs = max(limits.usable_cores() // group.ep, 1), {}
+    for rank, (address, port, portion) in enumerate(zip(addresses, ports, portions, strict=True)):
+        own = replace(common, port=port, max_model_len=portion.max_model_len)
+        engine = replace(portion.engine, threads=portion.engine.threads or threads)
+        seat = [group, RankSettings(rank, addresses)] if group.ep > 1 else []
+        settings = [own, engine, *others, *seat]
+        specs[address] = ChildSpec(role, settings, environment=portion.environment)
+    return specs
 
 
 def supervise_ranks(
@@ -59,21 +58,12 @@ def supervise_ranks(
     """Run all ranks here, until SIGINT or SIGTERM."""
     listen(common.host, common.port).close()
     checkpoint = Checkpoint.find(common.model)
-    size = sizing.fit(
-        checkpoint,
-        read_spec(checkpoint),
-        engine,
-        common.max_model_len,
-        ranks=[group.ep] * group.ep,
-        memory=limits.available_memory(),
-    )
+    memory = limits.available_memory()
+    (portions,) = divide(checkpoint, engine, common.max_model_len, [group.ep], memory)
     checkpoint.weight_files()
-    common = replace(
-        common, model=str(checkpoint.folder.absolute()), max_model_len=size.max_model_len
-    )
-    engine = replace(engine, kv_tokens=size.kv_tokens)
+    common = replace(common, model=str(checkpoint.folder.absolute()))
     with contextlib.ExitStack() as reserved:
-        specs = list(worker_specs(role, common, engine, group, others, reserved).values())
+        specs = list(worker_specs(role, common, portions, group, others, reserved).values())
         probed = [liveness] + [replace(liveness, probe_port=None)] * (group.ep - 1)
         specs = [
             replace(spec, settings=[*spec.settings, own])
@@ -110,7 +100,7 @@ def find_seat(common: CommonSettings, group: GroupSettings, given: RankSettings)
         raise StartupError("--ep-rank needs --ep-peer HOST:PORT, the address of rank 0")
     for peer in peers:
         check_address(peer, "--ep-peer")
-    return Seat(rank, group.ep, peers, group.ep_timeout, neighbours, leads_host=local_rank == 0)
+    return Seat(rank, group.ep, peers, group.ep_timeout, neighbours, local_rank)
 
 
 def _variable(name: str) -> int:

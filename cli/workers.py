@@ -8,7 +8,9 @@ from ..wire.group_settings import GroupSettings, OverlapSettings, RankSettings
 from ..wire.liveness import LivenessSettings
 from ..wire.security import SecuritySettings
 from ..wire.settings import CommonSettings, DecodeSettings, EngineSettings
+from ..worker import gpus
 from . import process
+from .portions import take_gpus
 from .ranks import find_seat, supervise_ranks
 
 if TYPE_CHECKING:
@@ -28,11 +30,14 @@ def run(
     """Be the worker or one of its ranks, or else supervise its ranks, which needs no torch."""
     role = "decode" if decode else "prefill"
     seat = find_seat(common, group, rank)
-    process.set_up(f"{role}/{seat.rank}" if seat else role, common.log_level)
+    process.set_up(f"{role}/{seat.rank}" if seat else role, common.log_level, common.log_format)
     process.secure(security, common.host)
     if group.ep > 1 and seat is None:
         supervise_ranks(role, common, engine, group, liveness, [security, *(decode or ())])
         return
+    engine = gpus.settle_device(engine)
+    if seat:
+        take_gpus(engine, seat.place, seat.neighbours)
     if seat and not seat.leads_host:
         common, liveness = replace(common, port=0), replace(liveness, probe_port=None)
     from ..worker.server import run_worker

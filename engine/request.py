@@ -54,13 +54,28 @@ class Request:
         self.chain = extend_chain([root], self.tokens)
         self.pages: list[int] = []
         self.computed = 0
+        self.pending: Chunk | None = None  # its latest chunk, until that step is updated
+        self._pending_place = 0
         self.published = 0  # full pages offered to the prefix index
         self.cached_tokens = len(prompt)  # prompt tokens that no worker has computed for it
         self.prompt_scores: list[Scores] = []
 
     @property
+    def planned(self) -> int:
+        """Tokens that are computed, or in a step."""
+        chunk = self.pending
+        return self.computed if chunk is None else chunk.start + len(chunk.tokens)
+
+    @property
+    def wanted(self) -> int:
+        """Tokens that need KV. One that is being drawn counts, unless it must be the last."""
+        draw = None if self.pending is None else self.pending.draw
+        more = draw is not None and len(self.generated) + 1 < draw.sampling.max_tokens
+        return len(self.tokens) + more
+
+    @property
     def missing(self) -> int:
-        return len(self.tokens) - self.computed
+        return self.wanted - self.planned
 
     @property
     def unscored(self) -> bool:
@@ -75,16 +90,22 @@ class Request:
             return len(self.prompt_scores)
         return len(self.tokens) - (self.sampling is not None)
 
-    def next_chunk(self, count: int) -> Chunk:
-        start, end, sampling = self.computed, self.computed + count, self.sampling
+    def next_chunk(self, count: int, place: int) -> Chunk:
+        """`place` is the chunk's in its plan."""
+        start, sampling = self.planned, self.sampling
+        end, first = start + count, max(len(self.prompt_scores), start)
         draw = targets = None
-        if sampling is not None and sampling.max_tokens > 0 and end == len(self.tokens):
+        if sampling is not None and sampling.max_tokens > 0 and end >= len(self.tokens):
             draw = Draw(sampling, self.choice, self.prompt, self.generated, self.constraint)
-        if sampling is not None and self.unscored and end > len(self.prompt_scores):
-            first = len(self.prompt_scores)
+        if sampling is not None and self.unscored and first < min(end, len(self.prompt) - 1):
             targets = Targets(first, self.prompt[first + 1 : end + 1], sampling.logprobs)
         self.cached_tokens = min(self.cached_tokens, start)
-        return Chunk(start, self.tokens[start:end], self.pages, draw, targets)
+        if end > len(self.tokens):
+            self.pending = Chunk(start, [0], self.pages, draw, follows=self._pending_place)
+        else:
+            self.pending = Chunk(start, self.tokens[start:end], self.pages, draw, targets)
+        self._pending_place = place
+        return self.pending
 
     def accept(self, token: int) -> None:
         self.generated.append(token)

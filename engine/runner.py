@@ -1,124 +1,64 @@
-"""Executes a plan: fills the input buffers, runs the model, and samples."""
+"""What executes plans, on any device."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 
-import numpy as np
 import torch
 
-from ..wire.pages import pages_for
-from . import sampler
-from .kernels.interface import Batch, Kernels, Program
-from .memory import lazy_zeros
+from .kernels.interface import Batch, Kernels
 from .models.activations import Activations
 from .models.decoder import Decoder
 from .models.mixture import Share
-from .step import Chunk, ConstraintError, Plan, Result
+from .step import Chunk, Plan, Result
 
-# Logits are large, so they are made this many rows at a time.
-_LOGIT_ROWS = 48
 RECORDED_SHAPES = 128
+NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
 
-# Takes this many rows of input through the layers. The flag says that only their KV is needed.
-LayerSchedule = Callable[[int, bool], None]
+# Takes this many rows of input through the layers. The flag says that only their KV is needed. If
+# it only queues that work, it may return a function that waits for it and raises if it failed.
+LayerSchedule = Callable[[int, bool], Callable[[], None] | None]
 
 
-class Runner:
-    def __init__(
-        self,
-        model: Decoder,
-        kernels: Kernels,
-        *,
-        pages: int,
-        kv_dtype: torch.dtype,
-        max_tokens: int,
-        max_sequences: int,
-        max_length: int,
-    ) -> None:
-        spec = model.spec
+class Runner(ABC):
+    cache: torch.Tensor  # [pages, ...]
+    looks_ahead = False
+
+    def __init__(self, model: Decoder, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
         self.shares: list[Share] = []
-        self.cache = lazy_zeros((pages, *spec.page_shape), kv_dtype)
-        self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
-        self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
-        self._rotation = torch.empty(max_tokens, spec.head_dim)
-        self._frequencies = np.array(spec.rope.frequencies, np.float32)
-        self._activations = Activations.allocate(spec, max_tokens)
-        self._states = torch.empty(_LOGIT_ROWS, spec.width)
-        self._logits = torch.empty(_LOGIT_ROWS, spec.vocabulary)
-        self._forward = lru_cache(RECORDED_SHAPES)(self._record_forward)
-        self._head = lru_cache(_LOGIT_ROWS)(self._record_head)
+        self.samples = True  # otherwise it runs the same layers, and its results are blank
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
-        self._forward.cache_clear()
+        """Raises MemoryError."""
         self.model.hold_experts(shares)
         self.shares = list(shares)
 
-    def inputs(self, rows: slice) -> tuple[Activations, Batch]:
-        ids, positions, tables = self._rows[:, rows]
-        batch = Batch(ids, positions, tables, self._pages, self._rotation[rows], self.cache)
-        return self._activations[rows], batch
-
-    def run_alone(self, rows: int, kv_only: bool) -> None:
-        if rows:
-            self._forward(rows, kv_only)()
-
-    @torch.no_grad()
     def execute(self, plan: Plan, schedule: LayerSchedule | None = None) -> list[Result]:
-        """If the schedule raises, the plan can be executed again."""
-        for source, target in plan.copies:
-            self.cache[target] = self.cache[source]
-        results = [Result() for _ in plan.chunks]
-        wanted = list(_wanted_rows(plan.chunks))
-        (schedule or self.run_alone)(self._fill_inputs(plan.chunks), not wanted)
-        all_logits = self._logits_of([row for row, _, _ in wanted])
-        for (_, index, token), logits in zip(wanted, all_logits, strict=True):
-            try:
-                _use_logits(logits, plan.chunks[index], token, results[index])
-            except ConstraintError as error:
-                results[index].error = str(error)
-        return results
+        """One whole step. If the schedule raises, the plan can be executed again."""
+        with torch.no_grad():
+            return self._execute(plan, schedule or self.run_alone)
 
-    def _fill_inputs(self, chunks: list[Chunk]) -> int:
-        ids: list[int] = []
-        positions: list[int] = []
-        tables: list[int] = []
-        pages: list[int] = []
-        for chunk in chunks:
-            if chunk.tokens:
-                ids += chunk.tokens
-                positions += range(chunk.start, chunk.start + len(chunk.tokens))
-                tables += [len(pages)] * len(chunk.tokens)
-                pages += chunk.pages
-        rows = len(ids)
-        # Each step flushes the processor's caches, and from cold a torch call costs several of
-        # numpy's.
-        self._rows.numpy()[:, :rows] = (ids, positions, tables)
-        self._pages.numpy()[: len(pages)] = pages
-        angles = np.multiply.outer(np.array(positions, np.float32), self._frequencies)
-        rotation = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-        self._rotation.numpy()[:rows] = rotation * self.model.spec.rope.magnitude
-        return rows
+    def advance(self, plan: Plan) -> list[Result]:
+        """Start this step, and finish the oldest one.
 
-    def _logits_of(self, rows: list[int]) -> Iterator[sampler.Floats]:
-        """Each row's logits, valid until the next are asked for."""
-        for start in range(0, len(rows), _LOGIT_ROWS):
-            part = rows[start : start + _LOGIT_ROWS]
-            self._states.numpy()[: len(part)] = self._activations.residual.numpy()[part]
-            self._head(len(part))()
-            yield from self._logits.numpy()[: len(part)]
+        That is the same step, unless the runner `looks_ahead`. It then returns the results of the
+        plan that it was given last time, if any. If it raises, both steps are lost.
+        """
+        return self.execute(plan)
 
-    def _record_forward(self, rows: int, kv_only: bool) -> Program:
-        activations, batch = self.inputs(slice(rows))
-        return self.kernels.record(lambda: self.model.forward(activations, batch, kv_only))
+    @abstractmethod
+    def inputs(self, rows: slice) -> tuple[Activations, Batch]:
+        """The buffers of these rows, which are the same in every step."""
 
-    def _record_head(self, rows: int) -> Program:
-        logits, states = self._logits[:rows], self._states[:rows]
-        return self.kernels.record(lambda: self.model.logits(logits, states))
+    @abstractmethod
+    def run_alone(self, rows: int, kv_only: bool) -> None:
+        """The `LayerSchedule` of a runner that holds all experts."""
+
+    @abstractmethod
+    def _execute(self, plan: Plan, schedule: LayerSchedule) -> list[Result]: ...
 
 
-def _wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
+def wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
     """The rows whose logits are needed: (row, chunk, the token to score or None to sample)."""
     first_row = 0
     for index, chunk in enumerate(chunks):
@@ -130,13 +70,16 @@ def _wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
             yield first_row - 1, index, None
 
 
-def _use_logits(logits: sampler.Floats, chunk: Chunk, target: int | None, result: Result) -> None:
-    if not math.isfinite(logits.max()):
-        result.error = "the model's logits are not finite; its weights may be damaged"
-    elif chunk.targets and target is not None:
-        result.target_scores.append(sampler.score(logits, target, chunk.targets.alternatives))
-    elif chunk.draw:
-        token = sampler.sample(logits, chunk.draw)
-        result.tokens.append(token)
-        if chunk.draw.sampling.HasField("logprobs"):
-            result.scores.append(sampler.score(logits, token, chunk.draw.sampling.logprobs))
+def flatten(chunks: list[Chunk]) -> tuple[list[int], list[int], list[int], list[int]]:
+    """The `ids`, `positions`, `tables` and `pages` of a `Batch`."""
+    ids: list[int] = []
+    positions: list[int] = []
+    tables: list[int] = []
+    pages: list[int] = []
+    for chunk in chunks:
+        if chunk.tokens:
+            ids += chunk.tokens
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            tables += [len(pages)] * len(chunk.tokens)
+            pages += chunk.pages
+    return ids, positions, tables, pages

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from .step import ConstraintError, Draw, Scores
+from .step import Constraint, ConstraintError, Draw, Scores
 
 if TYPE_CHECKING:
     from ..wire import worker_pb2 as pb
@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.intp]
 
-_GREEDY_BELOW = 1e-5
-_LOWEST = np.finfo(np.float32).min
+GREEDY_BELOW = 1e-5
+LOWEST = np.finfo(np.float32).min
 # A running sum over a whole vocabulary is slow, so a draw finds its block first.
-_BLOCK = 256
+BLOCK = 256
+# A token whose exponent is this low is never drawn. That keeps exp from subnormals, which are slow.
+FLOOR = -80
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -50,21 +52,30 @@ def sample(logits: Floats, draw: Draw) -> int:
     if draw.constraint is None:
         return _pick(logits, draw)
     # After `adjust`, so that a grammar wins over min_tokens and logit_bias.
-    allowed = draw.constraint.allowed()[: len(logits)]
-    if not allowed.any():
-        raise ConstraintError("the grammar needs a token that is also a stop token")
+    allowed = allowed_tokens(draw.constraint, len(logits))
     token = _pick(np.where(allowed, logits, np.float32(-math.inf)), draw)
     draw.constraint.accept(token)
     return token
 
 
+def allowed_tokens(constraint: Constraint, vocabulary: int) -> NDArray[np.bool_]:
+    allowed = constraint.allowed()[:vocabulary]
+    if not allowed.any():
+        raise ConstraintError("the grammar needs a token that is also a stop token")
+    return allowed
+
+
+def repetition_penalty(sampling: pb.Sampling) -> float:
+    """Within bounds that keep the results finite."""
+    return min(max(sampling.repetition_penalty, 1e-20), 1e20)
+
+
 def adjust(logits: Floats, draw: Draw) -> Floats:
     """Apply the penalties, logit_bias and min_tokens, on a copy."""
     sampling, logits = draw.sampling, logits.copy()
-    if (penalty := sampling.repetition_penalty) != 1:
+    if (penalty := repetition_penalty(sampling)) != 1:
         seen = list({*draw.prompt, *draw.generated})
         values = logits[seen].astype(np.float64)
-        penalty = min(max(penalty, 1e-20), 1e20)  # keeps the results finite
         logits[seen] = np.where(values > 0, values / penalty, values * penalty)
     if draw.generated and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = Counter(draw.generated)
@@ -73,7 +84,7 @@ def adjust(logits: Floats, draw: Draw) -> Floats:
     if bias := dict(sampling.logit_bias):
         logits[list(bias)] += list(bias.values())
     if len(draw.generated) < sampling.min_tokens:
-        logits[list(sampling.stop_token_ids)] = _LOWEST
+        logits[list(sampling.stop_token_ids)] = LOWEST
     return logits
 
 
@@ -93,12 +104,12 @@ def candidates(logits: Floats, sampling: pb.Sampling) -> tuple[Tokens | None, Fl
 
 
 def _pick(logits: Floats, draw: Draw) -> int:
-    if draw.sampling.temperature < _GREEDY_BELOW:
+    if draw.sampling.temperature < GREEDY_BELOW:
         return int(logits.argmax())
     tokens, weights = candidates(logits, draw.sampling)
     share = uniform(draw.sampling.seed, draw.choice, len(draw.generated))
-    block, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), share)
-    index = block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], share)[0]
+    block, share = _locate(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), share)
+    index = block * BLOCK + _locate(weights[block * BLOCK : (block + 1) * BLOCK], share)[0]
     return index if tokens is None else int(tokens[index])
 
 
@@ -112,8 +123,8 @@ def _locate(weights: Floats, share: float) -> tuple[int, float]:
 
 
 def _weights(logits: Floats, temperature: float) -> Floats:
-    """The best token has weight 1. The floor keeps exp away from subnormals, which are slow."""
-    floor = -80 * temperature
+    """The best token has weight 1."""
+    floor = FLOOR * temperature
     exponents = logits - logits.max()
     possible = exponents > floor
     np.maximum(exponents, floor, out=exponents)

@@ -1,6 +1,10 @@
 """Decides what each step computes. It has no tensors and no threads.
 
 A step is `plan`, execute, `update`. While it executes, requests may be added, resumed and closed.
+
+The next step may be planned before that update. A stream then goes on from a token that is not
+known yet, and if that token ends it, its chunk in the next step is void. Only updates accept tokens
+and publish pages, and no page is reused while a step may still touch it.
 """
 
 from __future__ import annotations
@@ -13,11 +17,12 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ..wire.pages import PAGE_TOKENS, pages_for
+from .flight import Flight
 from .page_pool import PagePool
 from .policy import Company, Retention, StepBudget, rank
 from .prefix_index import Match
 from .request import Event, Failed, Progress, Request, Reserved, Revoked, State
-from .step import Chunk, Plan, Result
+from .step import Plan, Result
 
 if TYPE_CHECKING:
     from ..wire import worker_pb2 as pb
@@ -45,8 +50,12 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._notify = notify
         self._events: list[tuple[Request, Event]] = []
-        self._plan = Plan()
-        self._stepping: dict[Request, Chunk] = {}
+        self._flights: list[Flight] = []  # oldest first
+
+    @property
+    def stepping(self) -> bool:
+        """Whether an `update` is owed."""
+        return bool(self._flights)
 
     def add(self, request: Request) -> None:
         """The request must fit in the pool at its longest."""
@@ -67,51 +76,73 @@ class Scheduler:
         elif request.state in (State.RESERVED, State.RUNNING):
             self.running.remove(request)
         request.state = State.CLOSED
-        if request not in self._stepping:  # otherwise its pages are being written until `update`
+        if request.pending is None:  # otherwise its pages are being written until `update`
             self._release(request)
 
     def plan(self) -> Plan:
-        """The next step. If it has chunks, `update` must follow."""
-        self._plan = Plan()
-        self._grow()
+        """The next step. If it has chunks, `update` must follow. One earlier update may be owed."""
+        flight = Flight()
+        if not self._grow():
+            return flight.plan
         budget, prompts = StepBudget(self._costs, self.company), []
         # Streams go first, so that prompts only get what they leave.
         for request in self.running:
-            if request.state is State.RUNNING and request.missing > 1:
-                request.rank = rank(self._costs, request, request.computed)
+            if request.state is not State.RUNNING:
+                continue
+            if (missing := request.missing) > 1:
+                request.rank = rank(self._costs, request, request.planned)
                 prompts.append(request)
-            elif request.state is State.RUNNING and budget.take_stream():
-                self._stepping[request] = request.next_chunk(request.missing)
-        self._schedule_prompts(sorted(prompts, key=_BY_RANK), budget)
-        self._plan.chunks = list(self._stepping.values())
+            elif (missing or request.pending is None) and budget.take_stream():
+                flight.take(request, missing)
+        self._schedule_prompts(flight, sorted(prompts, key=_BY_RANK), budget)
+        if flight.places:
+            self._flights.append(flight)
         self._flush()
-        return self._plan
+        return flight.plan
 
     def update(self, results: list[Result]) -> None:
-        stepped, self._stepping = self._stepping, {}
-        self.pool.release([source for source, _ in self._plan.copies])
-        for (request, chunk), result in zip(stepped.items(), results, strict=True):
+        """The oldest step has ended."""
+        flight = self._flights.pop(0)
+        self.pool.release(flight.kept)
+        for request, place in flight.places.items():
+            chunk, result = flight.plan.chunks[place], results[place]
+            if request.pending is chunk:
+                request.pending = None
             if result.error:
                 # A failed step may not even have made its copy, so keep only whole earlier pages.
                 request.computed = request.published * PAGE_TOKENS
             else:
                 request.computed += len(chunk.tokens)
                 self.tokens_computed += len(chunk.tokens)
-            if request.state is State.CLOSED:
-                self._release(request)
-            else:
+            if request.state is not State.CLOSED:
                 self._advance(request, result)
+                continue
+            if result.error or chunk.draw:
+                self._void(request)
+            if request.pending is None:
+                self._release(request)
         self._flush()
 
-    def _grow(self) -> None:
-        """Give each stream the page for its next token, preempting the newest requests for it."""
+    def fail(self, error: str) -> None:
+        """All steps have ended, and none has results."""
+        while self._flights:
+            self.update([Result(error=error) for _ in self._flights[0].plan.chunks])
+
+    def _grow(self) -> bool:
+        """Give each stream the page for its next token, preempting the newest requests for it.
+
+        False means that a step must end first: until then it has its pages, and may free some.
+        """
         for request in list(self.running):
-            needed = pages_for(len(request.tokens))
+            needed = pages_for(request.wanted)
             while request.state is State.RUNNING and len(request.pages) < needed:
                 if self.pool.available:
                     request.pages += self.pool.allocate(1)
+                elif self._flights:
+                    return False
                 elif not self.retention.give_way(request, 1, urgent=True):
                     self._preempt(self.running.pop())
+        return True
 
     def _preempt(self, request: Request) -> None:
         if request.state is State.RESERVED:
@@ -121,19 +152,20 @@ class Scheduler:
         self.waiting.insert(0, request)
         self.preemptions += 1
 
-    def _schedule_prompts(self, started: list[Request], budget: StepBudget) -> None:
+    def _schedule_prompts(self, flight: Flight, started: list[Request], budget: StepBudget) -> None:
         """Started and waiting prompts compete by rank. None passes one that waits for memory."""
         admitting = True
         for request in heapq.merge(started, list(self.waiting), key=_BY_RANK):
             if request.state is State.WAITING and admitting:
-                admitting = len(self.running) < self._max_sequences and self._admit(request, budget)
+                room = len(self.running) < self._max_sequences
+                admitting = room and self._admit(flight, request, budget)
             if request.state is State.RUNNING:
-                count = budget.allowance(request.computed, request.missing)
-                if count or not request.missing:
-                    budget.take_prompt(request.computed, count, count == request.missing)
-                    self._stepping[request] = request.next_chunk(count)
+                start, missing = request.planned, request.missing
+                if (count := budget.allowance(start, missing)) or not missing:
+                    budget.take_prompt(start, count, count == missing)
+                    flight.take(request, count)
 
-    def _admit(self, request: Request, budget: StepBudget) -> bool:
+    def _admit(self, flight: Flight, request: Request, budget: StepBudget) -> bool:
         """Start the request if this step has a use for it. False means that memory is short."""
         if not request.remote and not budget.allowance(request.matched, 1):
             return True
@@ -149,7 +181,7 @@ class Scheduler:
         while (shortfall := needed - self.pool.available_after_sharing(match.pages)) > 0:
             if not self.retention.give_way(request, shortfall, urgent=not self.pool.busy):
                 return False
-        self._give_pages(request, match, needed, copy=not reserve)
+        self._give_pages(request, match, needed, None if reserve else flight)
         self.waiting.remove(request)
         self.running.append(request)
         self.retention.dequeued(request)
@@ -177,7 +209,10 @@ class Scheduler:
                 return True
         return False
 
-    def _give_pages(self, request: Request, match: Match, needed: int, copy: bool) -> None:
+    def _give_pages(
+        self, request: Request, match: Match, needed: int, flight: Flight | None
+    ) -> None:
+        """`flight` is the step that starts the request, and can copy a page for it."""
         self.pool.share(match.pages)
         source = [] if match.last_page is None else [match.last_page]
         if self.pool.available_after_sharing(source) < needed:
@@ -186,8 +221,9 @@ class Scheduler:
         request.pages = match.pages + self.pool.allocate(needed)
         request.published = len(match.pages)
         request.computed = request.matched = len(match.pages) * PAGE_TOKENS
-        if source and copy:
-            self._plan.copies.append((source[0], request.pages[request.published]))
+        if source and flight:
+            flight.plan.copies.append((source[0], request.pages[request.published]))
+            flight.kept += source
             request.computed = request.matched = match.tokens
         else:  # it was only kept from eviction, for a prefill worker to pull
             self.pool.release(source)
@@ -204,6 +240,8 @@ class Scheduler:
             return
         for token in result.tokens:
             request.accept(token)
+        if len(result.tokens) != 1:
+            self._void(request)
         progress = Progress(result.tokens, result.scores, request.finish_reason())
         if progress.finish:
             self._finish(request, progress)
@@ -213,7 +251,19 @@ class Scheduler:
     def _finish(self, request: Request, event: Event) -> None:
         self.running.remove(request)
         request.state = State.FINISHED
+        self._void(request)
         self._events.append((request, event))
+
+    def _void(self, request: Request) -> None:
+        """Its chunk in the step that is still running builds on something that did not happen."""
+        if request.pending is not None:
+            self._keep(request.pages)
+            del self._flights[-1].places[request]
+            request.pending = None
+
+    def _keep(self, pages: list[int]) -> None:
+        self.pool.share(pages)
+        self._flights[-1].kept += pages
 
     def _publish(self, request: Request, partial: bool = False) -> None:
         full = request.computed // PAGE_TOKENS
@@ -221,6 +271,8 @@ class Scheduler:
             start = index * PAGE_TOKENS
             tokens = tuple(request.tokens[start : min(start + PAGE_TOKENS, request.computed)])
             digest = request.chain[index + 1] if index < full else None
+            if request.pending is not None:  # that step reads this page, even if it has a twin
+                self._keep([request.pages[index]])
             page = self.pool.publish(request.pages[index], request.chain[index], tokens, digest)
             request.pages[index] = page
         request.published = full

@@ -39,7 +39,10 @@ class Constraint(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """Everything that the next token depends on, besides the logits."""
+    """Everything that the next token depends on, besides the logits.
+
+    `generated` is the request's own list. It is complete once all earlier steps are updated.
+    """
 
     sampling: pb.Sampling
     choice: int
@@ -66,6 +69,8 @@ class Chunk:
     pages: Sequence[int]
     draw: Draw | None = None
     targets: Targets | None = None
+    # Its one token is still unknown, and is whatever this chunk of the previous step draws.
+    follows: int | None = None
 
 
 @dataclass(slots=True)

@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..wire import worker_pb2 as pb
 from ..wire.errors import StartupError
-
-Pages = NDArray[np.uint8]  # [pages, page bytes]
+from .pages import Pages
 
 
 class TransferError(Exception):
@@ -29,13 +25,16 @@ class Agent:
         if loopback:
             # Left alone, UCX listens on every interface.
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            os.environ.setdefault("UCX_TLS", "sm,tcp,self")
+            # cuda_ipc reads another process's GPU memory; without cuda_copy UCX can use none.
+            gpu_transports = ",cuda_copy,cuda_ipc" if pool.on_gpu else ""
+            os.environ.setdefault("UCX_TLS", "sm,tcp,self" + gpu_transports)
         # Failures reach our own log, with their request.
         os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
         os.environ.setdefault("UCX_LOG_LEVEL", "error")
         try:
             import nixl
 
+            pool.attach()
             # NIXL's own progress thread would spin on a core; see `progress`.
             config = nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
             self._agent = nixl.nixl_agent(name, config)
@@ -43,10 +42,12 @@ class Agent:
             metadata = self._agent.get_agent_metadata()
         except Exception as error:  # NIXL's errors share no base class
             raise StartupError(f"NIXL cannot start: {error}") from error
-        self.source = pb.Source(agent=name, metadata=metadata, address=pool.ctypes.data)
+        self.source = pb.Source(
+            agent=name, metadata=metadata, address=pool.address, on_gpu=pool.on_gpu
+        )
 
     def register(self, pages: Pages) -> None:
-        self._agent.register_memory([(pages.ctypes.data, pages.nbytes, 0, "")], "DRAM")
+        self._agent.register_memory([(pages.address, pages.nbytes, 0, "")], _kind(pages.on_gpu))
 
     def connect(self, source: pb.Source) -> None:
         self._agent.add_remote_agent(source.metadata)
@@ -56,11 +57,12 @@ class Agent:
 
     def start_read(self, source: pb.Source, pages: Sequence[int], target: Pages) -> Read:
         """Read the source's pages into the first rows of `target`, which must be registered."""
-        size = target.shape[1]
-        local = [(target.ctypes.data + row * size, size, 0) for row in range(len(pages))]
+        size = target.page_bytes
+        local = [(target.address + row * size, size, 0) for row in range(len(pages))]
         remote = [(source.address + page * size, size, 0) for page in pages]
-        sides = [self._agent.get_xfer_descs(side, "DRAM") for side in (local, remote)]
-        handle = self._agent.initialize_xfer("READ", *sides, source.agent)
+        ours = self._agent.get_xfer_descs(local, _kind(target.on_gpu))
+        theirs = self._agent.get_xfer_descs(remote, _kind(source.on_gpu))
+        handle = self._agent.initialize_xfer("READ", ours, theirs, source.agent)
         return Read(handle, _is_done(self._agent.transfer(handle)))
 
     def is_done(self, read: Read) -> bool:
@@ -69,6 +71,11 @@ class Agent:
     def progress(self) -> None:
         """Answer peers. Over TCP their reads stall unless this is called."""
         self._agent.get_new_notifs()
+
+
+def _kind(on_gpu: bool) -> str:
+    """The device number that goes with it is always 0: a process uses its first GPU."""
+    return "VRAM" if on_gpu else "DRAM"
 
 
 def _is_done(state: str) -> bool:

@@ -16,15 +16,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
 from ..wire import worker_pb2 as pb
-from .agent import Agent, Pages, Read, TransferError
+from .agent import Agent, Read, TransferError
+from .pages import Pages
 
 log = logging.getLogger(__name__)
 
 READ_SECONDS = 10.0
-_STAGING_BYTES = 8 << 20
 _POLL_SECONDS = 0.0002
 _IDLE_POLL_SECONDS = 1.0
 _IDLE_PEER_SECONDS = 300.0
@@ -59,7 +57,7 @@ class Transport:
     def __init__(self, agent: Agent, pool: Pages, holds: Holds) -> None:
         self.source = agent.source
         self._agent, self._pool, self._holds = agent, pool, holds
-        self._batch = max(1, _STAGING_BYTES // pool.shape[1])
+        self._batch = max(1, pool.staging_bytes // pool.page_bytes)
         self._turns: dict[str, _Turns] = {}
         self._peers: dict[str, _Peer] = {}
         self._spare_staging: list[Pages] = []
@@ -112,7 +110,7 @@ class Transport:
 
     async def _land(self, source: pb.Source, targets: list[int]) -> None:
         def copy(done: Future[None]) -> None:
-            self._pool[targets] = self._peers[source.agent].staging[: len(targets)]
+            self._pool.land(self._peers[source.agent].staging, targets)
             done.set_result(None)
 
         self._holds.hold(targets)
@@ -128,6 +126,7 @@ class Transport:
     # What follows runs on the transfer thread.
 
     def _work(self) -> None:
+        self._pool.attach()
         while not self._closed:
             recent = time.monotonic() - READ_SECONDS  # a stuck read is not worth a busy core
             busy = self._serving or any(
@@ -183,7 +182,7 @@ class Transport:
 
     def _connect(self, source: pb.Source) -> _Peer:
         if not self._spare_staging:
-            staging = np.zeros((self._batch, self._pool.shape[1]), np.uint8)
+            staging = self._pool.staging(self._batch)
             self._agent.register(staging)
             self._spare_staging.append(staging)
         self._agent.connect(source)

@@ -34,19 +34,28 @@ class CommonSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    device: Literal["auto", "cpu"] = _flag("auto", "Where the model runs.")
+    device: Literal["auto", "cpu", "cuda"] = _flag(
+        "auto", "Where the model runs. Default: cuda, if there is a GPU."
+    )
     backend: Literal["auto", "cpu", "reference"] = _flag(
         "auto", "Kernels: the C++ extension, or plain torch. Default: cpu, if it was built."
     )
     dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
-    kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16.")
+    kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16; on a GPU, --dtype.")
     kv_tokens: int | None = _flag(
-        None, "The size of each worker's KV pool. Default: what fits, up to 2 GiB.", min=16
+        None,
+        "The size of each worker's KV pool. Default: what fits; on a CPU, up to 2 GiB.",
+        min=16,
+    )
+    gpu_memory_utilization: float = _flag(
+        0.9, "The share of a GPU's memory to use. `serve` divides it among workers.", min=0, max=1
     )
     threads: int | None = _flag(
         None, "Compute threads in each worker. Default: one for each core.", min=1, max=256
     )
-    max_num_batched_tokens: int = _flag(512, "The most tokens in one step.", min=1, max=65536)
+    max_num_batched_tokens: int | None = _flag(
+        None, "The most tokens in one step. Default: 512, or 4096 on a GPU.", min=1, max=65536
+    )
     step_budget_ms: float = _flag(
         100.0,
         "The most that prompt tokens add to a step while streams are running.",
@@ -55,6 +64,10 @@ class EngineSettings:
     )
     enable_prefix_caching: bool = _flag(True, "Reuse KV between requests.")
     max_num_seqs: int = _flag(256, "The most sequences that a worker runs at once.", min=1)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else 512)
 
 
 @dataclass(frozen=True)

@@ -412,14 +412,16 @@ class LeaseReply(_message.Message):
     def __init__(self, working: _Optional[_Union[Empty, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ..., confirmed: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("agent", "metadata", "address")
+    __slots__ = ("agent", "metadata", "address", "on_gpu")
     AGENT_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
     agent: str
     metadata: bytes
     address: int
-    def __init__(self, agent: _Optional[str] = ..., metadata: _Optional[bytes] = ..., address: _Optional[int] = ...) -> None: ...
+    on_gpu: bool
+    def __init__(self, agent: _Optional[str] = ..., metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., on_gpu: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("source", "pages", "cached_tokens", "tokens")

@@ -36,14 +36,14 @@ class CostFit:
     def __init__(self, settings: EngineSettings, token_bytes: int) -> None:
         self.costs = pb.Costs(
             step_budget=settings.step_budget_ms / 1000,
-            max_step_tokens=settings.max_num_batched_tokens,
+            max_step_tokens=settings.step_tokens,
             pull_latency=_FIRST_LATENCY,
             pull_seconds_per_token=token_bytes * _FIRST_SECONDS_PER_BYTE,
         )
         self.step_seconds = new_histogram(seconds_bounds(0.001, 30))
         self.step_error_seconds = 0.0
         self._token_bytes = token_bytes
-        self._max_sequences = min(settings.max_num_seqs, settings.max_num_batched_tokens)
+        self._max_sequences = min(settings.max_num_seqs, settings.step_tokens)
         self._calibration: list[_Row] = []
         self._groups: dict[tuple[int, bool], deque[_Row]] = {}
         self._fitted_at = 0.0

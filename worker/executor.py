@@ -13,6 +13,8 @@ from ..wire.costs import Work
 
 @dataclass(frozen=True)
 class Outcome:
+    """Of the oldest step. It has no results if that was empty, or if no step has ended."""
+
     results: list[Result]
     work: Work  # what `seconds` paid for
     seconds: float
@@ -25,6 +27,7 @@ class Executor:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        self._running: tuple[Work, float] | None = None  # a step that was started, and since when
 
     @property
     def called(self) -> bool:
@@ -32,6 +35,16 @@ class Executor:
         return False
 
     async def execute(self, plan: Plan) -> Outcome:
-        loop, started = asyncio.get_running_loop(), time.monotonic()
-        results = await loop.run_in_executor(self._thread, self._runner.execute, plan)
-        return Outcome(results, plan.work(), time.monotonic() - started)
+        loop, work = asyncio.get_running_loop(), plan.work()
+        running, self._running, started = self._running, None, time.monotonic()
+        results = await loop.run_in_executor(self._thread, self._advance, plan)
+        now = time.monotonic()
+        if self._runner.looks_ahead:
+            if plan.chunks:  # the device turns to it when the one before has ended
+                self._running = (work, now if running else started)
+            work, started = running or (Work(), now)
+        return Outcome(results, work, now - started)
+
+    def _advance(self, plan: Plan) -> list[Result]:
+        """On the step thread."""
+        return self._runner.advance(plan)

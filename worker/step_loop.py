@@ -13,7 +13,7 @@ from typing import NoReturn
 from ..engine.page_pool import PagePool
 from ..engine.request import Event, Request
 from ..engine.scheduler import Scheduler
-from ..engine.step import Result
+from ..wire.errors import StartupError
 from ..wire.settings import EngineSettings
 from .cost_fit import CostFit
 from .executor import Executor
@@ -85,16 +85,20 @@ class StepLoop:
             plan = self.scheduler.plan()
             for watcher in self.watchers:
                 watcher.set()
-            if not plan.chunks and not self._executor.called:
+            if not self.scheduler.stepping and not self._executor.called:
                 await self._changed.wait()
                 continue
             self.step_started = time.monotonic()
             try:
                 outcome = await self._executor.execute(plan)
-                results, self.scheduler.company = outcome.results, outcome.company
+                self.scheduler.company = outcome.company
                 self.fit.observe_step(outcome.work, outcome.seconds)
+            except StartupError:  # this process can run no more steps
+                raise
             except Exception as error:
                 log.exception("a step failed")
-                results = [Result(error=f"the step failed: {error}") for _ in plan.chunks]
+                self.scheduler.fail(f"the step failed: {error}")
+            else:
+                if outcome.results:
+                    self.scheduler.update(outcome.results)
             self.step_started = None
-            self.scheduler.update(results)

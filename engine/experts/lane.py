@@ -1,6 +1,7 @@
 """The communication lane: collectives run on it, in order, while the caller computes."""
 
 import queue
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -63,6 +64,9 @@ class Collectives:
         result: list[list[int]] = rows.tolist()
         return result
 
+    def close(self) -> None:
+        """On the lane's thread, after its last job. gloo needs only to be dropped."""
+
     def _post(self, call: Any, exchange: int, arrays: Mapping[int, NDArray[Any]]) -> None:
         for place, array in arrays.items():
             if array.size:
@@ -81,6 +85,17 @@ class Lane:
         self._collectives: Collectives | None = None
         threading.Thread(target=self._work, args=(connect,), name="lane", daemon=True).start()
 
+    @property
+    def abandoned(self) -> bool:
+        return self._problem.done()
+
+    @property
+    def collectives(self) -> Collectives:
+        """For calls that cannot block, once a job has ended."""
+        if (collectives := self._collectives) is None or self.abandoned:
+            raise GroupBroken(self._problem.result())
+        return collectives
+
     def start(self, job: Callable[[Collectives], _Value]) -> Future[_Value]:
         done: Future[_Value] = Future()
         self._jobs.put((job, done))
@@ -88,12 +103,11 @@ class Lane:
 
     def post(self, job: Callable[[Collectives], None]) -> None:
         """Run a job that cannot block on this thread: the lane's may have to wait for a core."""
-        if (collectives := self._collectives) and not self._problem.done():
-            try:
-                return job(collectives)
-            except RuntimeError as error:
-                self.abandon(str(error).partition("\n")[0])
-        raise GroupBroken(self._problem.result())
+        try:
+            job(self.collectives)
+        except RuntimeError as error:
+            self.abandon(describe(error))
+            raise GroupBroken(self._problem.result()) from None
 
     def wait(self, done: Future[_Value]) -> _Value:
         either: list[Future[Any]] = [done, self._problem]
@@ -117,6 +131,14 @@ class Lane:
                 job, done = item
                 done.set_result(job(collectives))
         except Exception as error:
-            self.abandon(str(error).partition("\n")[0])
+            self.abandon(describe(error))
         finally:
-            self._collectives = None
+            closing, self._collectives = self._collectives, None
+            if closing:
+                closing.close()
+
+
+def describe(error: Exception) -> str:
+    """Its first line, without the place in gloo's source and gloo's general advice."""
+    line = str(error).partition("\n")[0]
+    return re.sub(r"\[\S+:\d+\] ", "", line).partition(". This is typically")[0]

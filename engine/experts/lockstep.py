@@ -1,7 +1,6 @@
 """One epoch's steps. Before each, the ranks swap a few integers and reach the same decisions."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from ..runner import Runner
 from ..step import Plan, Result
 from .dispatch import Dispatch
 from .lane import Lane
-from .schedule import Schedule
+from .schedule import CpuSchedule, Schedule
 from .timeline import Timeline
 
 
@@ -62,6 +61,7 @@ class Lockstep:
         rank: int,
         splitting: Splitting,
         timeline: Timeline,
+        schedule: Schedule | None = None,
     ) -> None:
         """`shares` is by rank, in order. The runner must hold this rank's."""
         self.steps = 0
@@ -70,7 +70,7 @@ class Lockstep:
         self.company = Company()
         self.split = False
         self._runner, self._lane, self._splitting = runner, lane, splitting
-        self._timeline, self._layer_seconds = timeline, 0.0
+        self._timeline, self._most_rows = timeline, 0
         self._size, self._place = len(shares), list(shares).index(rank)
         owners = {
             expert: place
@@ -83,7 +83,7 @@ class Lockstep:
             Dispatch(places, self._place, self._size, half=0),
             Dispatch(places, self._place, self._size, half=1),
         )
-        self._schedule = Schedule(runner, lane, dispatches, timeline)
+        self._schedule = schedule or CpuSchedule(runner, lane, dispatches, timeline)
 
     def execute(self, plan: Plan) -> list[Result]:
         """Raises GroupBroken."""
@@ -98,6 +98,7 @@ class Lockstep:
             self._splitting.observe(self.work, self.split, timing)
         self.steps += 1
         self.work = Work.of_group([Work(*part[:4]) for part in parts])
+        self._most_rows = max(part.tokens for part in parts)
         others = parts[: self._place] + parts[self._place + 1 :]
         self.company = Company(
             streams=any(part.draws for part in others),
@@ -114,17 +115,13 @@ class Lockstep:
         work, busy = plan.work(), self._timeline.busy
         sizes = (work.tokens, int(work.attention), int(work.context), work.draws)
         prompts = sum(len(chunk.tokens) > 1 for chunk in plan.chunks)
-        seconds = (self._layer_seconds, busy["compute"], busy["communication"])
+        seconds = (self._schedule.seconds, busy["compute"], busy["communication"])
         own = _Part(*sizes, prompts, *(int(value * 1e6) for value in seconds))
         busy.clear()
         swapping = self._lane.start(lambda collectives: collectives.swap(own))
         return [_Part(*part) for part in self._lane.wait(swapping)]
 
-    def _run_layers(self, rows: int, kv_only: bool) -> None:
-        start = time.perf_counter()
-        if self._size > 1:
-            self._schedule.run(rows, self.work.tokens, self.work.draws == 0, self.split)
-        else:
-            with self._timeline.span("compute", "all layers"):
-                self._runner.run_alone(rows, kv_only)
-        self._layer_seconds = time.perf_counter() - start
+    def _run_layers(self, rows: int, kv_only: bool) -> Callable[[], None] | None:
+        if self._size == 1:
+            return self._schedule.run_alone(rows, kv_only)
+        return self._schedule.run(rows, self._most_rows, self.work.draws == 0, self.split)

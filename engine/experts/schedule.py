@@ -7,19 +7,38 @@ A half's shared experts follow its routed ones, so they run while its combine is
 leads in every layer, which is why half b may hold the later tokens of the same sequence.
 """
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple, Protocol
 
-from ..kernels.interface import Batch, Program
+from ..kernels.interface import Batch, Kernels, Program
 from ..models.activations import Activations
 from ..models.mixture import Experts
 from ..runner import RECORDED_SHAPES, Runner
 from .dispatch import Dispatch
-from .lane import Collectives, Lane
+from .exchange import Exchange, LaneExchange
+from .lane import Lane
 from .timeline import Timeline
+
+_Spans = Callable[..., AbstractContextManager[None]]  # like `Timeline.span`
+
+
+class Schedule(Protocol):
+    """Both methods return what a `LayerSchedule` does."""
+
+    seconds: float  # that the layers of the last `run` took
+
+    def run(
+        self, rows: int, most_rows: int, kv_only: bool, split: bool
+    ) -> Callable[[], None] | None:
+        """All but `rows` is the same on every rank."""
+
+    def run_alone(self, rows: int, kv_only: bool) -> Callable[[], None] | None:
+        """For the last rank of a group."""
 
 
 @dataclass(frozen=True)
@@ -30,65 +49,84 @@ class _Stage:
     shared: Program | None
 
 
-class Schedule:
+class Half(NamedTuple):
+    name: str
+    exchange: Exchange
+    x: Activations
+    stages: list[_Stage]
+
+
+class CpuSchedule:
     def __init__(
-        self, runner: Runner, lane: Lane, dispatches: tuple[Dispatch, Dispatch], timeline: Timeline
+        self, runner: Runner, lane: Lane, dispatches: Sequence[Dispatch], timeline: Timeline
     ) -> None:
-        self._runner, self._lane, self._timeline = runner, lane, timeline
-        self._dispatches = dispatches
-        self._stages = lru_cache(RECORDED_SHAPES)(partial(_record, runner))
+        self.seconds = 0.0
+        self._runner, self._timeline = runner, timeline
+        self._exchanges = [LaneExchange(lane, dispatch) for dispatch in dispatches]
+        self._stages = lru_cache(RECORDED_SHAPES)(partial(record_stages, runner))
 
     def run(self, rows: int, most_rows: int, kv_only: bool, split: bool) -> None:
-        """Only `rows` differs between ranks. A half with none still serves the others'."""
-        middle = (rows + 1) // 2
-        parts = [("a", 0, middle), ("b", middle, rows)] if split else [("", 0, rows)]
-        halves = deque(
-            self._half(name, dispatch, most_rows, *self._stages(start, end, kv_only))
-            for (name, start, end), dispatch in zip(parts, self._dispatches, strict=False)
-        )
-        while halves:
-            if next(half := halves.popleft(), None):
-                halves.append(half)
+        start = time.perf_counter()
+        both = [
+            Half(name, exchange, *self._stages(part.start, part.stop, kv_only))
+            for (name, part), exchange in zip(halves(rows, split), self._exchanges, strict=False)
+        ]
+        interleave(both, most_rows, self._runner.kernels, self._timeline.span)
+        self.seconds = time.perf_counter() - start
 
-    def _half(
-        self, half: str, dispatch: Dispatch, most_rows: int, x: Activations, stages: list[_Stage]
-    ) -> Iterator[bool]:
-        """Yields whenever it has started to communicate."""
-        post, expect = self._lane.post, partial(dispatch.expect, x, most_rows)
-        mixtures = [stage for stage in stages if stage.experts]
-        if mixtures:
-            post(expect)
-        for stage in stages:
-            computing = partial(self._timeline.span, "compute", layer=stage.layer, half=half)
-            with computing("attention"):
-                stage.attention()
-                if stage.experts is None:
-                    return
-                post(partial(dispatch.dispatch, x))
-            sending = self._watch(dispatch.going, "dispatch", stage.layer, half)
-            yield True
-            self._lane.wait(sending)
-            with computing("experts"):
-                tensors = dispatch.unpack(x)
-                if stage is not mixtures[-1]:
-                    post(expect)
-                if len(tensors[0]):
-                    self._runner.kernels.record(partial(stage.experts.routed, *tensors))()
-                post(dispatch.combine)
-            returning = self._watch(dispatch.returning, "combine", stage.layer, half)
-            if stage.shared:
-                with computing("shared experts"):
-                    stage.shared()
-            yield True
-            self._lane.wait(returning)
-            dispatch.add(x)
-
-    def _watch(self, exchange: int, name: str, layer: int, half: str) -> Future[None]:
-        timed = self._timeline.span("communication", name, layer, half)
-        return self._lane.start(timed(partial(Collectives.finish, exchange=exchange)))
+    def run_alone(self, rows: int, kv_only: bool) -> None:
+        with self._timeline.span("compute", "all layers"):
+            self._runner.run_alone(rows, kv_only)
 
 
-def _record(
+def halves(rows: int, split: bool) -> list[tuple[str, slice]]:
+    middle = (rows + 1) // 2
+    return (
+        [("a", slice(0, middle)), ("b", slice(middle, rows))] if split else [("", slice(0, rows))]
+    )
+
+
+def interleave(both: Sequence[Half], most_rows: int, kernels: Kernels, span: _Spans) -> None:
+    """A half with no rows still serves the other ranks'."""
+    turns = deque(_run(half, most_rows, kernels, span) for half in both)
+    while turns:
+        if next(turn := turns.popleft(), None):
+            turns.append(turn)
+
+
+def _run(half: Half, most_rows: int, kernels: Kernels, span: _Spans) -> Iterator[bool]:
+    """Yields whenever it has started to communicate."""
+    name, exchange, x, stages = half
+    mixtures = [stage for stage in stages if stage.experts]
+    if mixtures:
+        exchange.expect(x, most_rows)
+    for stage in stages:
+        computing = partial(span, "compute", layer=stage.layer, half=name)
+        with computing("attention"):
+            stage.attention()
+            if stage.experts is None:
+                return
+            exchange.dispatch(x)
+        exchange.follow(partial(span, "communication", "dispatch", stage.layer, name))
+        yield True
+        exchange.wait()
+        with computing("experts"):
+            tensors = exchange.unpack(x)
+            if stage is not mixtures[-1]:
+                exchange.expect(x, most_rows)
+            if len(tensors[0]):
+                kernels.record(partial(stage.experts.routed, *tensors))()
+            exchange.combine()
+        exchange.follow(partial(span, "communication", "combine", stage.layer, name))
+        if stage.shared:
+            with computing("shared experts"):
+                stage.shared()
+        yield True
+        exchange.wait()
+        exchange.add(x)
+
+
+def record_stages(
     runner: Runner, start: int, end: int, kv_only: bool
 ) -> tuple[Activations, list[_Stage]]:
     model, (x, batch) = runner.model, runner.inputs(slice(start, end))

@@ -31,24 +31,33 @@ class Activations:
     latents: torch.Tensor
 
     @classmethod
-    def allocate(cls, spec: ModelSpec, rows: int) -> "Activations":
+    def allocate(
+        cls,
+        spec: ModelSpec,
+        rows: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | None = None,
+    ) -> "Activations":
+        def buffer(width: int, dtype: torch.dtype = dtype) -> torch.Tensor:
+            return torch.empty(rows, width, dtype=dtype, device=device)
+
         mixture, latent, heads = spec.mixture, spec.latent or _NO_LATENT, spec.heads
         rotary, top_k = spec.head_dim if spec.latent else 0, mixture.top_k if mixture else 0
         return cls(
-            residual=torch.empty(rows, spec.width),
-            normed=torch.empty(rows, spec.width),
-            qkv=torch.empty(rows, 0 if spec.latent else spec.qkv_width),
-            attended=torch.empty(rows, heads * (latent.value_dim or spec.head_dim)),
-            inner=torch.empty(rows, spec.inner),
-            router_logits=torch.empty(rows, mixture.experts if mixture else 0),
-            chosen=torch.empty(rows, top_k, dtype=torch.int32),
-            expert_weights=torch.empty(rows, top_k),
-            shared_inner=torch.empty(rows, mixture.shared_inner if mixture else 0),
-            compressed_queries=torch.empty(rows, latent.query_rank or 0),
-            plain_queries=torch.empty(rows, heads * latent.plain_dim),
-            rotary_queries=torch.empty(rows, heads * rotary),
-            absorbed=torch.empty(rows, heads * latent.rank),
-            latents=torch.empty(rows, latent.rank + rotary),
+            residual=buffer(spec.width, torch.float32),
+            normed=buffer(spec.width),
+            qkv=buffer(0 if spec.latent else spec.qkv_width),
+            attended=buffer(heads * (latent.value_dim or spec.head_dim)),
+            inner=buffer(spec.inner),
+            router_logits=buffer(mixture.experts if mixture else 0, torch.float32),
+            chosen=buffer(top_k, torch.int32),
+            expert_weights=buffer(top_k, torch.float32),
+            shared_inner=buffer(mixture.shared_inner if mixture else 0),
+            compressed_queries=buffer(latent.query_rank or 0),
+            plain_queries=buffer(heads * latent.plain_dim),
+            rotary_queries=buffer(heads * rotary),
+            absorbed=buffer(heads * latent.rank),
+            latents=buffer(latent.rank + rotary),
         )
 
     def __getitem__(self, rows: slice) -> "Activations":

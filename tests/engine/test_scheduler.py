@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -65,6 +66,7 @@ class Rig:
         self.scheduler.retention = StubbornPins(self.pool)
         self.pins = self.scheduler.retention.pins
         self.requests = []
+        self.flying, self.drawn = [], []  # plans that await their update; the last step's tokens
 
     def _notify(self, request, event):
         self.events.append((request, event))
@@ -95,7 +97,8 @@ class Rig:
         results = []
         for chunk in plan.chunks:
             kv = self.read(chunk.pages, chunk.start)
-            for position, token in enumerate(chunk.tokens, chunk.start):
+            tokens = chunk.tokens if chunk.follows is None else self.drawn[chunk.follows]
+            for position, token in enumerate(tokens, chunk.start):
                 kv.append(hash((kv[-1] if kv else 0, token)))
                 self.write(chunk.pages, position, kv[-1])
             result = Result(tokens=[next_token(kv)] if chunk.draw else [])
@@ -104,12 +107,30 @@ class Rig:
                 assert chunk.targets.start + len(chunk.targets.tokens) <= len(kv)
                 result.target_scores = [Scores(chosen=token) for token in chunk.targets.tokens]
             results.append(result)
+        self.drawn = [result.tokens or [-1] for result in results]
         return results
 
-    def step(self):
+    def launch(self):
+        """As a device would, it takes the page tables now, and touches the pages much later."""
         plan = self.scheduler.plan()
         if plan.chunks:
-            self.scheduler.update(self.execute(plan))
+            chunks = [replace(chunk, pages=list(chunk.pages)) for chunk in plan.chunks]
+            self.flying.append(replace(plan, chunks=chunks))
+        return plan
+
+    def land(self):
+        self.scheduler.update(self.execute(self.flying.pop(0)))
+
+    def step(self):
+        plan = self.launch()
+        while self.flying:
+            self.land()
+        return plan
+
+    def step_ahead(self):
+        earlier, plan = bool(self.flying), self.launch()
+        if earlier:
+            self.land()
         return plan
 
     def drain(self):
@@ -132,20 +153,29 @@ class Rig:
         held = {page for pages, _ in leases for page in pages}
         usage = self.pool.usage()
         assert usage.held == len(held) * PAGE_TOKENS
-        assert usage.in_use == len(used.keys() - held) * PAGE_TOKENS
+        kept = {page for flight in self.scheduler._flights for page in flight.kept}
+        busy = used.keys() | kept
+        assert usage.in_use == len(busy - held) * PAGE_TOKENS
+        for plan in self.flying:
+            touched = [*plan.copies, *(chunk.pages for chunk in plan.chunks)]
+            assert {page for pages in touched for page in pages} <= busy
         pinned = {page for pages, _ in self.pins for page in pages}
-        assert usage.pinned == len(pinned - held - used.keys()) * PAGE_TOKENS
+        assert usage.pinned == len(pinned - held - busy) * PAGE_TOKENS
         assert usage.free + usage.cached + usage.pinned + usage.in_use + usage.held == usage.total
         for request in self.requests:
             computed = request.computed
-            assert self.read(request.pages, computed) == kv_of(request.tokens[:computed])
+            copying = {target for plan in self.flying for _, target in plan.copies}
+            if not copying.intersection(request.pages):
+                assert self.read(request.pages, computed) == kv_of(request.tokens[:computed])
             assert all(used[page] == 1 for page in request.pages[computed // PAGE_TOKENS :])
         for pages, contents in leases + self.pins:
             assert self.read(pages, len(contents)) == contents
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_no_leak_or_double_use_under_random_events(seed):
+@pytest.mark.parametrize(
+    ("seed", "lookahead"), [(seed, False) for seed in range(150)] + [(s, True) for s in range(100)]
+)
+def test_no_leak_or_double_use_under_random_events(seed, lookahead):
     chance = random.Random(seed)
     budget = chance.choice([1, 5, 16, 64])
     costs = chance.choice([None, timed(3, budget), timed(20, budget)])
@@ -164,7 +194,8 @@ def test_no_leak_or_double_use_under_random_events(seed):
             case 1:
                 rig.add(prompt, chance.randint(0, 26), prompt_logprobs=True)
             case kind:
-                rig.add(prompt, chance.randint(1, 26), remote=kind == 2)
+                stops = chance.choice([[], [], [0]])
+                rig.add(prompt, chance.randint(1, 26), remote=kind == 2, stop_token_ids=stops)
 
     def disturb():
         live = [request for request in rig.requests if request.state is not State.CLOSED]
@@ -195,12 +226,18 @@ def test_no_leak_or_double_use_under_random_events(seed):
     changes = follower.enter_context(rig.pool.index.follow())
     for _ in range(200):
         disturb()
-        plan = rig.scheduler.plan()
-        if plan.chunks:
-            disturb()  # services act while a step executes
-            broken = chance.random() < 0.01
-            results = [Result(error="x") for _ in plan.chunks] if broken else rig.execute(plan)
-            rig.scheduler.update(results)
+        earlier = bool(rig.flying)
+        rig.launch()
+        disturb()  # services act while a step executes
+        if earlier if lookahead else rig.flying:
+            if (luck := chance.random()) < 0.01:
+                rig.flying.clear()
+                rig.scheduler.fail("x")
+            else:
+                results = rig.execute(rig.flying.pop(0))
+                if luck < 0.03:
+                    chance.choice(results).error = "x"
+                rig.scheduler.update(results)
         rig.audit(leases)
         if chance.random() < 0.1:
             followed = {page for page in followed | changes.keys() if changes.get(page, True)}
@@ -208,6 +245,8 @@ def test_no_leak_or_double_use_under_random_events(seed):
             with rig.pool.index.follow() as snapshot:
                 assert followed == snapshot.keys()
     follower.close()
+    if rig.flying:
+        rig.land()
     for pages, _ in leases:
         rig.pool.unhold(pages)
     rig.drain()
@@ -217,9 +256,43 @@ def test_no_leak_or_double_use_under_random_events(seed):
     for request in rig.requests:
         assert request.generated == expected_output(request.prompt, len(request.generated))
     for request in (request for request in finished if request.sampling is not None):
-        assert len(request.generated) == request.sampling.max_tokens
+        whole = expected_output(request.prompt, request.sampling.max_tokens)
+        stops = [n for n, token in enumerate(whole, 1) if token in request.sampling.stop_token_ids]
+        assert len(request.generated) == min([len(whole), *stops])
         scored = [score.chosen for score in request.prompt_scores]
         assert scored == (request.prompt[1:] if request.sampling.prompt_logprobs else [])
+
+
+def test_a_stream_is_in_every_step_before_its_last_token_is_known_and_in_none_past_its_length():
+    rig = Rig(pages=8)
+    request = rig.add(random_tokens(14, seed=1), 5)
+    chunks = [chunk for _ in range(6) for chunk in rig.step_ahead().chunks]
+    assert [(chunk.start, chunk.follows) for chunk in chunks] == [(0, None)] + [
+        (start, 0) for start in range(14, 18)
+    ]
+    assert (request.generated, rig.flying) == (expected_output(request.prompt, 5), [])
+
+
+def test_a_turn_that_stops_under_a_step_is_cached_at_once_and_keeps_that_steps_pages():
+    rig, prompt = Rig(pages=8), random_tokens(20, seed=1)
+    request = rig.add(prompt, 9, stop_token_ids=expected_output(prompt, 1))
+    rig.step_ahead()
+    rig.step_ahead()
+    assert (request.state, len(rig.flying)) == (State.FINISHED, 1)
+    rig.scheduler.close(request)
+    assert rig.pool.index.match(request.chain, request.tokens, 21).tokens == 20
+    assert rig.pool.usage().in_use == 2 * PAGE_TOKENS
+    rig.land()
+    assert (len(request.generated), rig.scheduler.tokens_computed) == (1, 20)
+    assert_nothing_in_use(rig.pool)
+
+
+def test_nobody_is_preempted_for_a_token_that_may_never_come():
+    rig, prompt = Rig(pages=2), random_tokens(16, seed=1)
+    rig.add(prompt, 9, stop_token_ids=expected_output(prompt, 1))
+    rig.add(random_tokens(3, seed=2), 9)
+    assert [len(rig.step_ahead().chunks) for _ in range(4)] == [2, 0, 1, 1]
+    assert rig.scheduler.preemptions == 0
 
 
 def test_two_prompts_that_fill_the_pool_both_finish():

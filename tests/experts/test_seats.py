@@ -25,7 +25,7 @@ def seat(ep, rank=None, peers=(), **common):
 
 
 def test_torchrun_across_hosts(torchrun):
-    assert seat(4, host="0.0.0.0", port=9) == Seat(3, 4, ["head:9"], 5, 2, leads_host=False)
+    assert seat(4, host="0.0.0.0", port=9) == Seat(3, 4, ["head:9"], 5, 2, place=1)
     with pytest.raises(StartupError, match="give --ep 4"):
         seat(1)
     with pytest.raises(StartupError, match="cannot be 0"):

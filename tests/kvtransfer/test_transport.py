@@ -14,6 +14,7 @@ import pytest
 from tests.kvtransfer import pool_owner
 from warmturn.kvtransfer import transport as transport_module
 from warmturn.kvtransfer.agent import Agent, TransferError
+from warmturn.kvtransfer.pages import HostPages
 from warmturn.kvtransfer.transport import Transport
 from warmturn.wire import worker_pb2 as pb
 
@@ -24,7 +25,8 @@ class Reader:
     def __init__(self):
         self.pool = np.full((pool_owner.PAGES, pool_owner.PAGE_BYTES), UNTOUCHED, np.uint8)
         self.held = []
-        self.transport = Transport(Agent(secrets.token_hex(4), self.pool, True), self.pool, self)
+        pages = HostPages(self.pool)
+        self.transport = Transport(Agent(secrets.token_hex(4), pages, True), pages, self)
 
     def hold(self, pages):
         self.held += pages

@@ -37,7 +37,7 @@ class LocalEngine:
         self.events = []
         self.scheduler = Scheduler(
             PagePool(len(self.engine.pages)),
-            untimed(settings.max_num_batched_tokens),
+            untimed(settings.step_tokens),
             settings.max_num_seqs,
             lambda request, event: self.events.append(event),
         )
@@ -47,8 +47,9 @@ class LocalEngine:
         requests = [Request(prompt, b"root", sampling(**settings)) for prompt in prompts]
         for request in requests:
             self.scheduler.add(request)
-        while (plan := self.scheduler.plan()).chunks:
-            self.scheduler.update(self.engine.runner.execute(plan))
+        while (plan := self.scheduler.plan()).chunks or self.scheduler.stepping:
+            if results := self.engine.runner.advance(plan):
+                self.scheduler.update(results)
             for request in requests:
                 if request.state is State.FINISHED:
                     self.scheduler.close(request)

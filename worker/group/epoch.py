@@ -3,19 +3,22 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from ...engine.cuda.collectives import GpuCollectives
+from ...engine.cuda.schedule import GpuSchedule
 from ...engine.experts.lane import Collectives, Lane
 from ...engine.experts.lockstep import Lockstep, Splitting
 from ...engine.experts.shares import deal
 from ...engine.experts.timeline import Timeline
 from ...engine.models.mixture import Share
-from ...engine.runner import Runner
 from ...engine.step import Plan
 from ...wire import group_pb2 as pb
 from ...wire.costs import Work
 from ...wire.errors import StartupError
 from .. import limits
 from ..executor import Outcome
+from ..loading import Engine
 from .rendezvous import Rendezvous
 from .seat import Seat, host_of
 
@@ -27,7 +30,7 @@ class Epoch:
         self,
         roster: pb.Roster,
         seat: Seat,
-        runner: Runner,
+        engine: Engine,
         splitting: Splitting,
         timeline: Timeline,
         publish: Callable[["Epoch", str, bytes], object],
@@ -36,15 +39,19 @@ class Epoch:
         self.roster = pb.Roster()
         self.roster.CopyFrom(roster)
         self.rendezvous = Rendezvous(lambda key, value: publish(self, key, value))
+        runner, exchanges = engine.runner, engine.exchanges
         self._seat, self._runner = seat, runner
+        self._gpu = exchanges.runner.device if exchanges else None
         hosts = {member.rank: host_of(member.address) for member in roster.members}
         ranks, host = list(hosts), hosts[seat.rank]
         self._neighbours = [rank for rank in ranks if hosts[rank] == host]
-        self.lane = Lane(
-            lambda: Collectives(self.rendezvous, ranks.index(seat.rank), len(ranks), host)
-        )
+        connect = partial(GpuCollectives, self._gpu) if self._gpu else Collectives
+        self.lane = Lane(lambda: connect(self.rendezvous, ranks.index(seat.rank), len(ranks), host))
+        schedule = GpuSchedule(exchanges, self.lane, len(ranks), timeline) if exchanges else None
         self._shares = deal(runner.model.spec.experts, seat.size, ranks)
-        self.lockstep = Lockstep(runner, self.lane, self._shares, seat.rank, splitting, timeline)
+        self.lockstep = Lockstep(
+            runner, self.lane, self._shares, seat.rank, splitting, timeline, schedule
+        )
 
     @property
     def awake(self) -> bool:
@@ -78,7 +85,7 @@ class Epoch:
             guests = sum(_count(self._shares[rank][1:]) for rank in self._neighbours)
             needed, available = guests * each + promised_bytes, limits.available_memory()
             cause = f"rank {self._seat.rank} leaves, as it cannot take over {missing} experts"
-            if needed > available:
+            if needed > available and not self._gpu:  # a GPU says so itself, without swapping
                 raise StartupError(
                     f"{cause}: with the unused part of its KV pool that needs {needed >> 20} MiB, "
                     f"and {available >> 20} MiB is available"

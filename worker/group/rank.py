@@ -37,11 +37,15 @@ class Rank(Executor):
         self.formed = False
         self.overlapped_steps = 0
         terms = {field.name: str(value) for field, value in engine.format.ListFields()}
+        terms["--device"] = engine.settings.device
+        if engine.exchanges:  # they decide the capacity of its buffers
+            terms["--max-num-batched-tokens"] = str(engine.settings.step_tokens)
+            terms["the largest graph"] = str(engine.exchanges.runner.buckets.largest)
         self.own = pb.Presence(
             member=pb.Member(rank=seat.rank, id=worker_id),
             terms=terms | {"the role": role, "--ep": str(seat.size)},
         )
-        self._seat, self._recorder = seat, Recorder()
+        self._engine, self._seat, self._recorder = engine, seat, Recorder()
         self._membership = Membership(self.own, seat.size)
         self._heartbeats = Heartbeats(self.own, seat.peers, seat.timeout, self._hear, self._lose)
         self._epoch: Epoch | None = None
@@ -197,7 +201,7 @@ class Rank(Executor):
         self._epoch = Epoch(
             roster,
             self._seat,
-            self._runner,
+            self._engine,
             self.splitting(),
             self._recorder.timeline,
             lambda *entry: self._loop.call_soon_threadsafe(publish, *entry),

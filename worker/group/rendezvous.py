@@ -39,10 +39,11 @@ class Rendezvous(Store):
         self.wait([key])
         return self._entries[key]
 
+    def check(self, keys: list[str]) -> bool:
+        return self._entries.keys() >= {*keys}
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._closed or self._entries.keys() >= {*keys}, _SECONDS
-            )
-            if not self._entries.keys() >= {*keys}:
+            self._changed.wait_for(lambda: self._closed or self.check(keys), _SECONDS)
+            if not self.check(keys):
                 raise TimeoutError("a rank did not say where it listens")

@@ -19,7 +19,12 @@ class Seat:
     peers: list[str]  # addresses where other ranks may be found
     timeout: float
     neighbours: int = 1  # ranks that share this host's cores, itself included
-    leads_host: bool = True  # of those, it is the one that takes the ports given
+    place: int = 0  # among those
+
+    @property
+    def leads_host(self) -> bool:
+        """Whether it is the one that takes the ports given."""
+        return self.place == 0
 
 
 async def reachable_address(host: str, port: int, seat: Seat) -> str:

@@ -1,0 +1,47 @@
+"""Memory that holds pages, as far as a transfer needs to know it."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Pages(ABC):
+    """Equal runs of bytes, end to end. Only the transfer thread calls the methods."""
+
+    on_gpu = False
+    staging_bytes = 8 << 20  # for each peer that it reads from
+
+    def __init__(self, address: int, count: int, page_bytes: int) -> None:
+        self.address, self.page_bytes, self.nbytes = address, page_bytes, count * page_bytes
+
+    def __len__(self) -> int:
+        return self.nbytes // self.page_bytes
+
+    @abstractmethod
+    def attach(self) -> None:
+        """Let this thread use the memory."""
+
+    @abstractmethod
+    def staging(self, count: int) -> Self:
+        """New pages in the same kind of memory, which nothing else is still writing."""
+
+    @abstractmethod
+    def land(self, staging: Self, targets: list[int]) -> None:
+        """Copy the first staged pages to `targets`. They are there when this returns."""
+
+
+class HostPages(Pages):
+    def __init__(self, rows: NDArray[np.uint8]) -> None:
+        super().__init__(rows.ctypes.data, *rows.shape)
+        self._rows = rows
+
+    def attach(self) -> None:
+        """Any thread can."""
+
+    def staging(self, count: int) -> Self:
+        return type(self)(np.zeros((count, self.page_bytes), np.uint8))
+
+    def land(self, staging: Self, targets: list[int]) -> None:
+        self._rows[targets] = staging._rows[: len(targets)]
