@@ -49,10 +49,10 @@ async def _lend_cached(worker: Worker, context: rpc.LeaseContext) -> None:
     wanted = await lending.await_open(worker, context)
     tokens = list(wanted.tokens)
     chain = extend_chain([worker.root(wanted.cache_salt)], tokens)
-    match = worker.steps.scheduler.pool.index.match(chain, tokens, len(tokens))
-    pages = match.all_pages[wanted.first_page :]
     with lending.logged(worker, wanted):
-        await lending.lend(worker, context, pages, match.tokens, match.tokens)
+        match = worker.steps.scheduler.pool.index.match(chain, tokens, len(tokens))
+    pages = match.all_pages[wanted.first_page :]
+    await lending.lend(worker, context, pages, match.tokens, match.tokens)
 
 
 def _recall(records: RecordStore, wanted: pb.RecordKeys) -> pb.Records:

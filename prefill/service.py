@@ -21,13 +21,6 @@ def handlers(worker: Worker) -> rpc.Handlers:
 async def _lease(worker: Worker, context: rpc.LeaseContext) -> None:
     """gRPC cancels this when the reader leaves, which stops the work and frees the pages."""
     wanted = await lending.await_open(worker, context)
-    with lending.logged(worker, wanted):
-        await _compute_and_lend(worker, context, wanted)
-
-
-async def _compute_and_lend(
-    worker: Worker, context: rpc.LeaseContext, wanted: pb.OpenLease
-) -> None:
     try:
         worker.check_admissible(wanted.tokens, 0)
     except RequestError as error:
@@ -36,10 +29,11 @@ async def _compute_and_lend(
     root = worker.root(wanted.cache_salt)
     request = Request(list(wanted.tokens), root, remote=bool(wanted.history_address))
     try:
-        async with lease.working(context):
-            outcome = await _compute(worker, request, wanted)
-        if isinstance(outcome, Failed):
-            await context.abort(grpc.StatusCode.INTERNAL, outcome.message)
+        with lending.logged(worker, wanted):
+            async with lease.working(context):
+                outcome = await _compute(worker, request, wanted)
+            if isinstance(outcome, Failed):
+                await context.abort(grpc.StatusCode.INTERNAL, outcome.message)
         pages = request.pages[wanted.first_page :]
         await lending.lend(worker, context, pages, len(request.prompt), request.cached_tokens)
     finally:

@@ -67,6 +67,7 @@ class Generation:
         ]
         self._inbox: Outbox[tuple[int, Attempt, pb.Output, float]] = Outbox()
         self._answered: set[int] = set()
+        self._unfinished = sum(len(prompt.choices) for prompt in prompts)
         self._meter = Meter(shared.metrics, arrival.at)
 
     def __enter__(self) -> "Generation":
@@ -78,7 +79,7 @@ class Generation:
         for run, prompt in zip(self._runs, self.prompts, strict=True):
             if run.attempt:
                 run.attempt.end(prompt.finished)
-        if self._finished:
+        if not self._unfinished:
             self._meter.finished()
             self._log("finished")
         else:
@@ -96,26 +97,22 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for prompt in self.prompts for choice in prompt.choices)
 
-    @property
-    def _finished(self) -> bool:
-        return all(prompt.finished for prompt in self.prompts)
-
     async def deltas(self) -> AsyncIterator[list[Delta]]:
         """Yields all that has arrived each time. Raises RequestError if it cannot go on."""
         await self._begin()
-        while not self._finished:
+        while self._unfinished:
             deltas: list[Delta] = []
             for number, attempt, output, at in await self._inbox.take():
-                if self.prompts[number].finished:
-                    continue
                 if output.HasField("failure"):
+                    if self.prompts[number].finished:
+                        continue
                     if deltas:
                         yield deltas
                         deltas = []
                     await self._runs[number].resume(attempt, output.failure)
                 elif delta := self._accept(number, attempt, output, at):
                     deltas.append(delta)
-            if self._finished:  # the next turn may reach another router a moment later
+            if not self._unfinished:  # the next turn may reach another router a moment later
                 for run in self._runs:
                     if run.attempt:
                         await run.attempt.confirmed()
@@ -191,6 +188,7 @@ class Generation:
         delta = choice.add(output.tokens, output.logprobs, output.finish)
         self._meter.tokens_came(at, choice.index, len(delta.tokens))
         if delta.finish:
+            self._unfinished -= 1
             note = attempt.placement.finish(prompt.tokens, choice.tokens)
             end = prompt.end_turn(choice)
             records = [note, *self._shared.records.keep(end.records)]

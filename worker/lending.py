@@ -27,7 +27,10 @@ async def await_open(worker: Worker, context: rpc.LeaseContext) -> pb.OpenLease:
 
 @contextlib.contextmanager
 def logged(worker: Worker, wanted: pb.OpenLease) -> Iterator[None]:
-    """One line for a lease that serves a request, however it ends."""
+    """One line about getting a request's pages ready to lend.
+
+    The read is left out, since only the reader knows how it went: it hangs up either way.
+    """
     started, outcome = time.monotonic(), "abandoned"
     try:
         yield
@@ -39,7 +42,7 @@ def logged(worker: Worker, wanted: pb.OpenLease) -> Iterator[None]:
         if name := wanted.request_id:
             tokens, seconds = len(wanted.tokens), round(time.monotonic() - started, 4)
             fields = about(name, worker=worker.id, outcome=outcome, tokens=tokens, seconds=seconds)
-            message = "%s %s: a lease of up to %d tokens on %s, %.2f s"
+            message = "%s %s: the KV of up to %d tokens to lend from %s, %.2f s"
             log.info(message, name, outcome, tokens, worker.id, seconds, extra=fields)
 
 

@@ -47,7 +47,8 @@ function showStatus(status) {
   showFigures(byId("totals"), status);
   const before = cards;
   cards = new Map();
-  for (const worker of status.workers) {
+  // A tensor-parallel worker's other shards repeat the figures of its first.
+  for (const worker of status.workers.filter((entry) => !entry.shard)) {
     const place = `${worker.role} ${worker.address}`;
     cards.set(place, before.get(place) ?? fromTemplate("worker"));
     showWorker(cards.get(place), worker);
