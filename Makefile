@@ -3,10 +3,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 NATIVE := $(wildcard engine/kernels/native/*)
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 
-.PHONY: serve test chaos lint install install-dev kernels proto pins clean
+.PHONY: serve test test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
 
-serve: install
+serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
 
 test: lint
@@ -17,6 +18,20 @@ CHAOS_SECONDS ?= 600
 chaos: install-dev
 	CHAOS_SECONDS=$(CHAOS_SECONDS) CHAOS_SEED=$(or $(SEED),$$$$) $(BIN)/pytest tests/chaos --timeout 0 -s
 
+# It uses PYTHON if that has these packages, and then needs no network. FlashInfer is optional.
+GPU_NEEDS := torch triton safetensors pytest
+HAS_GPU_NEEDS = $(shell $(PYTHON) -c 'import sys, importlib.util as u; all(map(u.find_spec, sys.argv[1:])) and print(1)' $(GPU_NEEDS))
+test-gpu:
+	@test -n "$(GPU)" || { echo 'make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none. make check-cuda runs without one.' >&2; exit 1; }
+	$(if $(HAS_GPU_NEEDS),,@$(MAKE) --no-print-directory .venv-cuda/installed)
+	TRITON_INTERPRET=0 $(if $(HAS_GPU_NEEDS),$(PYTHON),.venv-cuda/bin/python) -m pytest tests/gpu -s $(ARGS)
+
+# The same tests in Triton's interpreter, and then every kernel through its compiler.
+check-cuda: .venv-cuda/installed
+	.venv-cuda/bin/python -c 'import flashinfer'
+	TRITON_INTERPRET=1 .venv-cuda/bin/python -m pytest tests/gpu $(ARGS)
+	TRITON_INTERPRET=0 .venv-cuda/bin/python -m pytest tests/gpu/compiling.py
+
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +40,7 @@ lint: install-dev
 
 install: .venv/installed
 install-dev: .venv/installed-dev
+install-cuda: .venv/installed-cuda
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Warmturn needs Python 3.11 or later: run make with PYTHON=python3.11")'
@@ -42,6 +58,19 @@ $(BIN)/pip:
 	@$(PIP) --no-build-isolation --editable '.[dev]'
 	@touch $@
 
+.venv/installed-cuda: .venv/installed
+	@echo "Installing the cuda extra."
+	@$(PIP) --no-build-isolation --editable '.[cuda]'
+	@touch $@
+
+# Only what the GPU tests may need, without Warmturn's other dependencies.
+CUDA_EXTRA = $(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["cuda"])'
+.venv-cuda/installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv-cuda; it takes some gigabytes."
+	@$(PYTHON) -m venv .venv-cuda
+	@.venv-cuda/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt $(GPU_NEEDS) $$($(CUDA_EXTRA))
+	@touch $@
+
 # Rebuilds the C++ extension, showing the compiler's messages.
 kernels: install
 	$(BIN)/python setup.py build_ext --inplace --force
@@ -55,4 +84,4 @@ pins:
 	 $(BIN)/python -m pip freeze --all --exclude-editable | sed 's/+cpu$$//') > constraints.txt
 
 clean:
-	rm -rf .venv build dist src/*.egg-info engine/kernels/*.so
+	rm -rf .venv .venv-cuda build dist src/*.egg-info engine/kernels/*.so

@@ -37,8 +37,8 @@ class EngineSettings:
     device: Literal["auto", "cpu", "cuda"] = _flag(
         "auto", "Where the model runs. Default: cuda, if there is a GPU."
     )
-    backend: Literal["auto", "cpu", "reference"] = _flag(
-        "auto", "Kernels: the C++ extension, or plain torch. Default: cpu, if it was built."
+    backend: Literal["auto", "cpu", "cuda", "triton", "reference"] = _flag(
+        "auto", "Kernels. Default: the device's fastest that pass their check at start."
     )
     dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
     kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16; on a GPU, --dtype.")

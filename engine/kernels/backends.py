@@ -1,24 +1,92 @@
-"""Chooses the kernels that a worker runs on."""
+"""Chooses the kernels that a worker runs on: the fastest that load and agree with the reference."""
 
 import logging
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
 
 from ...wire.errors import StartupError
+from .check.startup import check_kernels
+from .check.trial import Mismatch
 from .interface import Duty, Kernels
 from .reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+_EXTRA = "install Warmturn's cuda extra"
 
-def load_kernels(backend: str, threads: int, duty: Duty | None = None) -> Kernels:
-    if backend == "reference":
-        return ReferenceKernels(threads)
+
+class _Unavailable(Exception):
+    pass
+
+
+def load_kernels(backend: str, threads: int, duty: Duty) -> Kernels:
+    """A backend that is asked for by name is never replaced: the worker stops instead."""
+    fast = _FASTEST_FIRST[duty.device.type]
+    if backend not in ("auto", "reference", *fast):
+        raise StartupError(f"--backend {backend} does not run on --device {duty.device.type}")
+    names = [name for name in fast if backend in ("auto", name)]
+    for name, successor in zip(names, [*names[1:], "slow reference"], strict=False):
+        try:
+            # The check has an instance of its own, whose memory goes with it.
+            check_kernels(fast[name](threads, duty), duty)
+            return fast[name](threads, duty)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise StartupError(f"not enough memory to check the {name} backend: {error}") from error
+        except Exception as error:  # a compiler can raise anything
+            problem = _describe(error)
+            if backend == name:
+                raise StartupError(f"--backend {name} cannot be used: {problem}") from error
+            log.warning("falling back from %s to the %s backend: %s", name, successor, problem)
+            log.debug("the %s backend failed here", name, exc_info=True)
+    return ReferenceKernels(threads, duty.device)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, _Unavailable):
+        return str(error)
+    if isinstance(error, Mismatch):
+        return f"it failed its check at start: {error}"
+    return f"it failed its check at start: {type(error).__name__}: {str(error).strip()[:500]}"
+
+
+def _cpu(threads: int, duty: Duty) -> Kernels:
     try:
         from .cpu import CpuKernels
     except ImportError as error:
         cause = "was not built" if error.name == __package__ else f"does not load ({error})"
-        problem = f"the C++ extension {cause}; install a C++17 compiler and reinstall warmturn"
-        if backend == "cpu":
-            raise StartupError(f"--backend cpu cannot be used: {problem}") from error
-        log.warning("running on the slow reference backend: %s", problem)
-        return ReferenceKernels(threads)
+        advice = "install a C++17 compiler and reinstall warmturn"
+        raise _Unavailable(f"the C++ extension {cause}; {advice}") from error
     return CpuKernels(threads)
+
+
+def _triton(threads: int, duty: Duty) -> Kernels:
+    _require("triton")
+    from .cuda.backend import CudaKernels
+
+    torch.set_num_threads(threads)
+    return CudaKernels(duty)
+
+
+def _cuda(threads: int, duty: Duty) -> Kernels:
+    _require("triton")
+    _require("flashinfer")
+    from .cuda.backend import CudaKernels
+    from .cuda.flashinfer_plans import FlashInfer
+
+    if shape := FlashInfer.lacks(duty):
+        raise _Unavailable(f"FlashInfer has no attention for {shape}, but --backend triton has")
+    torch.set_num_threads(threads)
+    return CudaKernels(duty, FlashInfer(duty))
+
+
+def _require(package: str) -> None:
+    if find_spec(package) is None:
+        raise _Unavailable(f"{package} is not installed; {_EXTRA}")
+
+
+_FASTEST_FIRST: dict[str, dict[str, Callable[[int, Duty], Kernels]]] = {
+    "cpu": {"cpu": _cpu},
+    "cuda": {"cuda": _cuda, "triton": _triton},
+}

@@ -14,6 +14,7 @@ from ..models.spec import ModelSpec, Routing
 
 # The names of the page layouts of `Batch.cache`. Backends with the same one can pair.
 LAYOUT = "layer-head-values-transposed-keys"
+CUDA_LAYOUT = "layer-keys-values-head-token"
 LATENT_LAYOUT = "layer-token-latent"
 
 # The position of a row that only fills a batch, and the choice of no expert. Only a `capturable`
@@ -71,7 +72,8 @@ class Batch:
     pages: torch.Tensor  # int32: the page tables, end to end
     rotation: torch.Tensor  # [rows, head_dim]: cosines, then sines
     # [pages, *Kernels.page_shape]. In LAYOUT, [pages, layers, kv_heads, 2, page_tokens * head_dim]:
-    # for each head the values as [token, dim], then the keys as [dim, token]. In LATENT_LAYOUT,
+    # for each head the values as [token, dim], then the keys as [dim, token]. In CUDA_LAYOUT,
+    # [pages, layers, 2, kv_heads, page_tokens, head_dim], keys first. In LATENT_LAYOUT,
     # [pages, layers, page_tokens, rank + head_dim].
     cache: torch.Tensor
     plan: AttentionPlan = field(default_factory=AttentionPlan)

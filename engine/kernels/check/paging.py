@@ -1,0 +1,114 @@
+"""Probes of the kernels that write and read the cache. Each raises Mismatch.
+
+Writing and reading are judged apart: a value that one side rounds up and the other down would
+otherwise move the attention by more than any honest kernel does.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+
+from ....wire.pages import PAGE_TOKENS, pages_for
+from ...models.spec import ModelSpec
+from ..interface import CUDA_LAYOUT, PADDING, Batch, Kernels
+from .trial import Trial, agree, own
+
+_LAYER, _EPS = 1, 0.25
+
+
+class Step:
+    """A batch over scattered pages. Each span has the positions of one sequence's rows."""
+
+    def __init__(self, trial: Trial, spans: Sequence[range], padding: int = 0) -> None:
+        self._trial, self.spec = trial, replace(trial.duty.spec, layers=2)
+        # Each table has a page to spare, as that of a prompt has before its last chunk.
+        starts = [0, *accumulate(pages_for(span.stop) + 1 for span in spans)]
+        positions = [position for span in spans for position in span]
+        tables = [start for start, span in zip(starts, spans, strict=False) for _ in span]
+        self.live, self.rows = len(positions), len(positions) + padding
+        self._positions = torch.tensor(positions + [PADDING] * padding, dtype=torch.int32)
+        self._tables = torch.tensor(tables + [0] * padding, dtype=torch.int32)
+        self._pages = trial.vector(starts[-1]).argsort().int().cpu()
+        angles = 2 * trial.vector(self.rows, self.spec.head_dim // 2)
+        self._rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
+        shape = (starts[-1], *trial.reference.page_shape(self.spec))
+        self._cache = trial.random(*shape, dtype=trial.duty.kv_dtype)
+        self._captured = len(spans) == self.live
+
+    def batch(self, kernels: Kernels) -> Batch:
+        """With its own copy of the cache. The reference gets no padding."""
+        spec, rows = self.spec, self.live if kernels is self._trial.reference else self.rows
+        cache = self._cache.new_empty(len(self._cache), *kernels.page_shape(spec))
+        sources = _by_token(self._trial.reference, spec, self._cache)
+        for target, source in zip(_by_token(kernels, spec, cache), sources, strict=True):
+            target.copy_(source)
+        host = (self._positions[:rows], self._tables[:rows], self._pages)
+        plan = kernels.plan(spec, cache, rows=rows, pages=len(cache), captured=self._captured)
+        plan.update(*host)
+        positions, tables, pages = map(kernels.place, host)
+        return Batch(positions, positions, tables, pages, self._rotation[:rows], cache, plan)
+
+
+def store(trial: Trial, step: Step) -> None:
+    spec = step.spec
+    if spec.latent:
+        what, widths = (
+            "store_latent",
+            (spec.heads * spec.head_dim, spec.latent.rank + spec.head_dim),
+        )
+        norms = (trial.vector(spec.latent.rank),) * 2
+    else:
+        what, widths = "rotate_and_store", (spec.qkv_width, 0)
+        norms = (trial.vector(spec.head_dim), trial.vector(spec.head_dim))
+    inputs, caches = [trial.random(step.rows, width) for width in widths], []
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        batch = step.batch(kernels)
+        queries, latents = (own(kernels, x[: len(batch.positions)]) for x in inputs)
+
+        def call() -> None:
+            if spec.latent:
+                kernels.store_latent(latents, queries, batch, _LAYER, norms[0], _EPS)
+            else:
+                head_norms = norms if spec.head_norm else None
+                kernels.rotate_and_store(queries, batch, _LAYER, head_norms, _EPS)
+
+        kernels.record(call)()
+        caches.append(torch.stack(_by_token(kernels, spec, batch.cache.float())))
+        return queries[: step.live, : spec.heads * spec.head_dim]
+
+    trial.compare(what, compute)
+    (actual, expected), stored = caches, torch.finfo(trial.duty.kv_dtype)
+    last_place = stored.eps * (expected.abs() + stored.smallest_normal)
+    agree(f"the KV from {what}", actual, expected, last_place + 1e-4)
+
+
+def attend(trial: Trial, step: Step) -> None:
+    spec, scale = step.spec, step.spec.attention_scale
+    dim = spec.latent.rank if spec.latent else spec.head_dim
+    # Scores spread by about 2, so that every token counts, but not equally.
+    spread = 2 / (scale * dim**0.5)
+    first = trial.random(step.rows, spec.heads * dim) * (spread if spec.latent else 1)
+    second = trial.random(step.rows, spec.heads * spec.head_dim if spec.latent else spec.qkv_width)
+    second *= spread
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        batch = step.batch(kernels)
+        out, queries = (own(kernels, x[: len(batch.positions)]) for x in (first, second))
+        call = kernels.attend_latent if spec.latent else kernels.attend
+        kernels.record(lambda: call(out, queries, batch, _LAYER, scale))()
+        return out[: step.live]
+
+    trial.compare("attend_latent" if spec.latent else "attend", compute)
+
+
+def _by_token(kernels: Kernels, spec: ModelSpec, cache: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Views that are the same in any layout: latents, or keys and values by head and token."""
+    if spec.latent:
+        return (cache,)
+    if kernels.layout(spec) == CUDA_LAYOUT:
+        return cache.unbind(2)
+    values, keys = cache.unbind(3)
+    return keys.unflatten(3, (-1, PAGE_TOKENS)).mT, values.unflatten(3, (PAGE_TOKENS, -1))

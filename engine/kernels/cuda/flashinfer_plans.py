@@ -1,0 +1,215 @@
+"""FlashInfer's paged attention, behind our plans.
+
+Its kernels are always named. Left to choose, it could switch in mid-service to one that was never
+checked, and stop for a minute to compile it. It reads lengths on the host, so it gets them there.
+"""
+
+from typing import Any
+
+import flashinfer
+import torch
+from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+from flashinfer.utils import is_sm90a_supported
+
+from ....wire.pages import PAGE_TOKENS
+from ..interface import Batch, Duty
+from .attention import Operands, TritonAttention
+from .page_lists import PageLists
+from .plan import DevicePlan, TritonPlan
+from .sequences import Sequences
+
+_WORKSPACE_BYTES = 128 << 20
+# FlashAttention-3 gives any sequence a whole tile for each head, and never splits its context.
+_SHORT_ROWS = 64
+# The latent planner has room for 16,384 tiles, and its splits add some.
+_MOST_LATENT_TILES = 16_000
+
+
+class FlashInfer:
+    """Its plans share one workspace, so their attention must not run at the same time."""
+
+    version: str = flashinfer.__version__
+
+    def __init__(self, duty: Duty) -> None:
+        self.duty = duty
+        self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=duty.device)
+        self.hopper = bool(is_sm90a_supported(duty.device))
+
+    @staticmethod
+    def lacks(duty: Duty) -> str | None:
+        """What it has no kernel for, if anything."""
+        spec, fp8 = duty.spec, duty.kv_dtype == torch.float8_e4m3fn
+        types = " with KV in ".join(
+            str(t).removeprefix("torch.") for t in (duty.dtype, duty.kv_dtype)
+        )
+        if duty.dtype == torch.float32 or not (fp8 or duty.kv_dtype == duty.dtype):
+            return types
+        if not spec.latent:
+            return None if spec.head_dim in (64, 128, 256) else f"heads of size {spec.head_dim}"
+        if (spec.latent.rank, spec.head_dim) != (512, 64):
+            return f"latents of size {spec.latent.rank} + {spec.head_dim}"
+        if 128 % spec.heads:  # it refuses some batches whose tiles end inside a row
+            return f"latents with {spec.heads} heads"
+        if fp8 and not (duty.dtype == torch.bfloat16 and is_sm90a_supported(duty.device)):
+            return f"latents in {types} on this GPU"
+        return None
+
+    def plan(self, fallback: TritonAttention, rows: int, pages: int, captured: bool) -> DevicePlan:
+        if self.duty.spec.latent:
+            return _LatentPlan(self, fallback, rows, pages, captured)
+        return _DecodePlan(self, rows, pages) if captured else _MixedPlan(self, rows, pages)
+
+
+def _shapes(duty: Duty) -> dict[str, Any]:
+    return {
+        "page_size": PAGE_TOKENS,
+        "sm_scale": duty.spec.attention_scale,
+        "q_data_type": duty.dtype,
+        "kv_data_type": duty.kv_dtype,
+    }
+
+
+def _integers(duty: Duty, count: int) -> torch.Tensor:
+    return torch.zeros(count, dtype=torch.int32, device=duty.device)
+
+
+class _DecodePlan(DevicePlan):
+    """For a graph: the wrapper keeps its buffers and its grid whatever the lengths."""
+
+    def __init__(self, library: FlashInfer, rows: int, pages: int) -> None:
+        duty = self._duty = library.duty
+        super().__init__(duty.device, rows, captured=True)
+        self._lists = PageLists(duty.device, rows, pages)
+        self._pages = _integers(duty, self._lists.capacity)
+        self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            library.workspace,
+            kv_layout="HND",
+            use_cuda_graph=True,
+            use_tensor_cores=True,  # any number of heads to a group, and prefill's module
+            paged_kv_indptr_buffer=_integers(duty, rows + 1),
+            paged_kv_indices_buffer=self._pages,
+            paged_kv_last_page_len_buffer=_integers(duty, rows),
+            backend="fa2",
+        )
+
+    def _arrange(self, sequences: Sequences, pages: torch.Tensor) -> None:
+        lists, spec = self._lists, self._duty.spec
+        lists.fill(sequences, pages, padding=self._most_rows - len(sequences))
+        # Given pages on the host, the wrapper would wait for the device while it copies them.
+        uploaded = self._pages[: len(lists.pages)].copy_(lists.pages, non_blocking=True)
+        self._wrapper.plan(
+            indptr=lists.page_offsets,
+            indices=uploaded,
+            last_page_len=lists.last_page_tokens,
+            seq_lens=lists.lengths,
+            num_qo_heads=spec.heads,
+            num_kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            **_shapes(self._duty),
+        )
+
+    def _attend(self, operands: Operands, batch: Batch) -> None:
+        self._wrapper.run(operands.queries, operands.cache, out=operands.out)
+
+
+class _MixedPlan(DevicePlan):
+    """Decodes and short appends in one call, and the prefills that follow them in another."""
+
+    def __init__(self, library: FlashInfer, rows: int, pages: int) -> None:
+        duty = self._duty = library.duty
+        super().__init__(duty.device, rows, captured=False)
+        fastest = "fa3" if library.hopper and duty.kv_dtype == duty.dtype else "fa2"
+        self._lists = [PageLists(duty.device, rows, pages) for _ in range(2)]
+        self._wrappers = [
+            flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+                library.workspace, kv_layout="HND", backend=backend
+            )
+            for backend in ("fa2", fastest)
+        ]
+        self._calls: list[tuple[Any, slice]] = []
+
+    def _arrange(self, sequences: Sequences, pages: torch.Tensor) -> None:
+        self._calls, spec, end = [], self._duty.spec, 0
+        parts = sequences.split(_SHORT_ROWS)
+        for part, lists, wrapper in zip(parts, self._lists, self._wrappers, strict=True):
+            if not len(part):
+                continue
+            lists.fill(part, pages)
+            wrapper.plan(
+                qo_indptr=lists.row_offsets,
+                paged_kv_indptr=lists.page_offsets,
+                paged_kv_indices=lists.pages,
+                paged_kv_last_page_len=lists.last_page_tokens,
+                seq_lens=lists.lengths,
+                num_qo_heads=spec.heads,
+                num_kv_heads=spec.kv_heads,
+                head_dim_qk=spec.head_dim,
+                causal=True,
+                **_shapes(self._duty),
+            )
+            start, end = end, end + part.all_rows
+            self._calls.append((wrapper, slice(start, end)))
+
+    def _attend(self, operands: Operands, batch: Batch) -> None:
+        for wrapper, rows in self._calls:
+            wrapper.run(operands.queries[rows], operands.cache, out=operands.out[rows])
+
+
+class _LatentPlan(TritonPlan):
+    """A batch that is too large for FlashInfer's planner goes to the Triton kernel."""
+
+    def __init__(
+        self, library: FlashInfer, fallback: TritonAttention, rows: int, pages: int, captured: bool
+    ) -> None:
+        duty = self._duty = library.duty
+        super().__init__(fallback, duty.device, rows, captured)
+        self._lists = PageLists(duty.device, rows, pages)
+        sizes = {
+            "qo_indptr": rows + 1,
+            "kv_indptr": rows + 1,
+            "kv_indices": self._lists.capacity,
+            "kv_len_arr": rows,
+        }
+        self._wrapper = BatchMLAPagedAttentionWrapper(
+            library.workspace,
+            use_cuda_graph=captured,
+            backend="fa3" if library.hopper else "fa2",
+            **{name: _integers(duty, size) for name, size in sizes.items() if captured},
+        )
+        fp8 = duty.kv_dtype == torch.float8_e4m3fn
+        self._scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if fp8 else {}
+        self._planned_rows = 0
+
+    def _arrange(self, sequences: Sequences, pages: torch.Tensor) -> None:
+        lists, spec = self._lists, self._duty.spec
+        assert spec.latent
+        padding = self._most_rows - len(sequences) if self._captured else 0
+        rows = sequences.all_rows + padding
+        tiles = rows * min(spec.heads, 64) // 64 + len(sequences) + padding
+        self._planned_rows = rows if tiles <= _MOST_LATENT_TILES else 0
+        if not self._planned_rows:
+            super()._arrange(sequences, pages)
+            return
+        lists.fill(sequences, pages, padding)
+        self._wrapper.plan(
+            metadata=MLAPlanMetadata.csr(
+                lists.row_offsets, lists.page_offsets, lists.pages, lists.lengths
+            ),
+            num_heads=spec.heads,
+            head_dim_ckv=spec.latent.rank,
+            head_dim_kpe=spec.head_dim,
+            causal=True,
+            query_layout="split",
+            kv_cache_layout="packed",
+            scale_mode="kv-per-tensor" if self._scales else "default",
+            **_shapes(self._duty),
+        )
+
+    def _attend(self, operands: Operands, batch: Batch) -> None:
+        if not self._planned_rows:
+            super()._attend(operands, batch)
+            return
+        own = operands[: self._planned_rows]
+        # It does not promise that its result may replace its queries.
+        query = (own.queries, own.rotary_queries)
+        own.out.copy_(self._wrapper.run(query=query, kv_cache=own.cache, **self._scales))

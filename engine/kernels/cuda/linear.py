@@ -1,0 +1,102 @@
+"""Projections: one fused kernel for a few rows, and cuBLAS for many."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ..interface import Matrix
+from .blocks import blocks_for
+from .tiles import FEW_ROWS, gate, multiply, own_tile, tiling
+
+_FINISH_BLOCK = 1024
+
+
+def linear(
+    out: torch.Tensor, x: torch.Tensor, matrix: Matrix, scale: float, accumulate: bool
+) -> None:
+    rows, weights, outputs = len(x), matrix.data[0], matrix.outputs
+    x, scale = x.to(weights.dtype), float(scale)
+    # cuBLAS would round its result to the weights' type, which is too coarse for logits.
+    if rows <= FEW_ROWS or (out.dtype != weights.dtype and not accumulate):
+        height = FEW_ROWS if rows <= FEW_ROWS else 64
+        sizes = tiling(height, outputs, matrix.inputs, matrix.gated, weights.itemsize)
+        tiles = blocks_for(rows, height) * blocks_for(outputs, sizes["BLOCK_N"])
+        _linear[(tiles,)](out, x, weights, matrix.bias, rows, scale, accumulate, **sizes)
+    elif matrix.gated or matrix.bias is not None or scale != 1 or accumulate:
+        product, grid = torch.mm(x, weights.T), (rows, blocks_for(outputs, _FINISH_BLOCK))
+        constants = (accumulate, outputs, matrix.gated, _FINISH_BLOCK)
+        _finish[grid](out, product, matrix.bias, scale, *constants)
+    else:
+        torch.mm(x, weights.T, out=out)
+
+
+def linear_by_head(out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
+    heads = len(matrix.data)
+    torch.bmm(
+        x.view(len(x), heads, matrix.inputs).transpose(0, 1),
+        matrix.data.transpose(1, 2),
+        out=out.view(len(x), heads, matrix.outputs).transpose(0, 1),
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _linear(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile, columns = own_tile(OUTPUTS, BLOCK_N)
+    rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    live = rows < count
+    result = scale * multiply(
+        x, rows, live, weights, bias, columns, OUTPUTS, INPUTS, GATED, BLOCK_K
+    )
+    target = out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
+    wanted = live[:, None] & (columns < OUTPUTS)[None, :]
+    if ACCUMULATE:
+        result += tl.load(target, wanted).to(tl.float32)
+    tl.store(target, result, wanted)
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    product: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """All that follows a product, in one pass."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wanted = columns < OUTPUTS
+    source = product + row * (2 * OUTPUTS if GATED else OUTPUTS)
+    result = _biased(source, bias, columns, wanted)
+    if GATED:
+        result = gate(result, _biased(source, bias, OUTPUTS + columns, wanted))
+    result *= scale
+    target = out + row * OUTPUTS + columns
+    if ACCUMULATE:
+        result += tl.load(target, wanted).to(tl.float32)
+    tl.store(target, result, wanted)
+
+
+@triton.jit
+def _biased(row: tl.tensor, bias: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    values = tl.load(row + columns, wanted, 0.0).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + columns, wanted, 0.0)
+    return values

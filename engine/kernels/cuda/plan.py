@@ -1,0 +1,81 @@
+"""What every attention plan on a GPU shares, and the plan for the Triton kernel."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from ..interface import AttentionPlan, Batch
+from .attention import Operands, TritonAttention
+from .sequences import Sequences
+
+
+class DevicePlan(AttentionPlan, ABC):
+    def __init__(self, device: torch.device, rows: int, captured: bool) -> None:
+        self._device, self._most_rows, self._captured = device, rows, captured
+        self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
+        self._rows: int | None = None
+
+    def update(self, positions: torch.Tensor, tables: torch.Tensor, pages: torch.Tensor) -> None:
+        rows, sequences = len(positions), Sequences.read(positions, tables)
+        if rows > self._most_rows or (self._captured and rows < self._most_rows):
+            raise ValueError(f"a plan for {self._most_rows} rows was given {rows}")
+        if self._captured and sequences.all_rows != len(sequences):
+            raise ValueError("a captured plan takes only one row of each sequence")
+        # The last uploads read the pinned memory that these will overwrite.
+        if self._uploaded is not None and not self._uploaded.query():
+            self._uploaded.synchronize()
+        self._arrange(sequences, pages)
+        if self._uploaded is not None:
+            self._uploaded.record()
+        self._rows = rows
+
+    def attend(self, operands: Operands, batch: Batch) -> None:
+        if self._rows != len(operands.out):
+            raise ValueError(f"the attention plan was not updated for {len(operands.out)} rows")
+        self._attend(operands, batch)
+
+    @abstractmethod
+    def _arrange(self, sequences: Sequences, pages: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def _attend(self, operands: Operands, batch: Batch) -> None: ...
+
+
+def pinned(device: torch.device, *shape: int) -> torch.Tensor:
+    """Integers on the host that `device` can copy without the host's waiting."""
+    return torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+
+
+class TritonPlan(DevicePlan):
+    """The kernel reads the batch's own tables, so single rows need no planning at all."""
+
+    def __init__(
+        self, kernel: TritonAttention, device: torch.device, rows: int, captured: bool
+    ) -> None:
+        super().__init__(device, rows, captured)
+        self._kernel = kernel
+        most_tiles = 0 if captured else rows * kernel.group // kernel.tile_queries + rows
+        self._host_tiles = pinned(device, most_tiles, 2)
+        self._tiles = torch.empty_like(self._host_tiles, device=device)
+        self._single_rows, self._tiled_rows, self._count = slice(0, rows), slice(0, 0), 0
+
+    def _arrange(self, sequences: Sequences, pages: torch.Tensor) -> None:
+        if self._captured:
+            return
+        single, longer = sequences.split(1)
+        self._single_rows = slice(0, len(single))
+        self._tiled_rows = slice(len(single), sequences.all_rows)
+        tiles: list[tuple[int, int]] = []
+        end = 0
+        for rows in longer.rows.tolist():
+            start, end = end, end + rows * self._kernel.group
+            tiles += ((first, end) for first in range(start, end, self._kernel.tile_queries))
+        self._count = count = len(tiles)
+        if count:
+            # A sequence's later tiles have more to read, so they should start first.
+            self._host_tiles[:count] = torch.tensor(tiles[::-1], device="cpu")
+            self._tiles[:count].copy_(self._host_tiles[:count], non_blocking=True)
+
+    def _attend(self, operands: Operands, batch: Batch) -> None:
+        self._kernel.single_rows(operands, batch, self._single_rows)
+        self._kernel.tiles(operands, batch, self._tiled_rows, self._tiles[: self._count])

@@ -1,0 +1,88 @@
+"""One tile of a matrix product, for plain projections and for experts alike."""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+
+from .blocks import LEAST_SIDE, covering, inside
+
+FEW_ROWS = LEAST_SIDE
+# So many tiles of rows take each tile of weights in turn, while it is in the L2 cache.
+_BAND = tl.constexpr(8)
+
+
+@cache
+def tiling(height: int, outputs: int, inputs: int, gated: bool, itemsize: int) -> dict[str, int]:
+    """The launch constants for tiles of `height` rows. They fit 99 KiB of shared memory."""
+    if height <= FEW_ROWS:
+        # Reading the weights is all that counts: narrow tiles give every multiprocessor some,
+        # and deep ones keep enough bytes in flight.
+        width, depth, warps, stages = (32, 256, 4, 4) if outputs >= 4096 else (16, 256, 2, 4)
+        depth //= 1 + gated
+    else:
+        width, depth, warps, stages = 64 if gated else 128, 64, 8 if height > 64 else 4, 3
+    return {
+        "OUTPUTS": outputs,
+        "INPUTS": inputs,
+        "GATED": gated,
+        "BLOCK_M": height,
+        "BLOCK_N": max(min(width, covering(outputs)), LEAST_SIDE),
+        "BLOCK_K": max(min(depth * 2 // itemsize, covering(inputs)), LEAST_SIDE),
+        "num_warps": warps,
+        "num_stages": stages,
+    }
+
+
+@triton.jit
+def own_tile(OUTPUTS: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile of rows, and its columns. The grid is flat."""
+    across: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
+    first = tl.program_id(0) // (_BAND * across) * _BAND
+    rest = tl.program_id(0) % (_BAND * across)
+    height = tl.minimum(tl.num_programs(0) // across - first, _BAND)
+    return first + rest % height, rest // height * BLOCK_N + tl.arange(0, BLOCK_N)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """[rows, columns] of the projection of `x`, in fp32. Only the rows that are `live` are read."""
+    steps = tl.arange(0, BLOCK_K)
+    wanted = inside(columns, OUTPUTS)
+    left = x + rows.to(tl.int64)[:, None] * INPUTS + steps[None, :]
+    right = weights + columns.to(tl.int64)[None, :] * INPUTS + steps[:, None]
+    total = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    up = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, INPUTS, BLOCK_K):
+        deep = inside(start + steps, INPUTS)
+        held = deep[:, None] & wanted[None, :]
+        values = tl.load(left, live[:, None] & deep[None, :], 0.0)
+        total = tl.dot(values, tl.load(right, held, 0.0), total, input_precision="ieee")
+        if GATED:
+            ups = tl.load(right + OUTPUTS * INPUTS, held, 0.0)
+            up = tl.dot(values, ups, up, input_precision="ieee")
+        left += BLOCK_K
+        right += BLOCK_K
+    if bias is not None:
+        total += tl.load(bias + columns, wanted, 0.0)[None, :]
+        if GATED:
+            up += tl.load(bias + OUTPUTS + columns, wanted, 0.0)[None, :]
+    if GATED:
+        total = gate(total, up)
+    return total
+
+
+@triton.jit
+def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
+    return gates * tl.sigmoid(gates) * ups

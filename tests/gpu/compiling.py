@@ -1,0 +1,132 @@
+"""Compiles the kernels for an H100, with or without one, as published models would launch them.
+
+`make check-cuda` runs this file by name: a process cannot both interpret and compile.
+"""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.gpu.duties import FP8, PUBLISHED, shape
+from warmturn.engine.kernels.cuda import attention, backend, experts, linear, routing, rows, store
+from warmturn.engine.kernels.interface import Bank, Batch, Duty, Matrix
+
+# The least that any GPU since Ampere gives a block.
+SHARED_BYTES = 99 << 10
+BF16 = torch.bfloat16
+CASES = [(name, BF16, BF16) for name in PUBLISHED] + [
+    ("Llama-3.1-8B", torch.float16, FP8),
+    ("Llama-3.1-8B", BF16, torch.float32),
+    ("DeepSeek-V3", BF16, FP8),
+    ("granite-3.1-1b-a400m", torch.float32, torch.float32),
+    ("large heads", BF16, BF16),
+    ("odd sizes", BF16, BF16),
+]
+SPECS = PUBLISHED | {"large heads": shape(8, 4, 256), "odd sizes": shape(5, dim=10, rank=22)}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Each launch is specialized and compiled as usual, and then not made."""
+    made = {}
+    run = JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        made[kernel.hash] = kernel
+
+    h100 = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(type(triton.runtime.driver), "active", h100)
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    monkeypatch.setattr(backend, "_INTERPRETED_MULTIPROCESSORS", 132)
+    monkeypatch.setattr(torch, "mm", lambda x, w, out=None: x.new_empty(len(x), w.shape[1]))
+    return made
+
+
+def launch_everything(spec, dtype, kv_dtype, spans):
+    """Nothing reads or writes the buffers, so they take no memory."""
+    kernels = backend.CudaKernels(Duty(spec, dtype, kv_dtype, torch.device("cpu")))
+    positions = torch.tensor([position for span in spans for position in span]).int()
+    tables = torch.tensor([index for index, span in enumerate(spans) for _ in span]).int()
+    count, width, dim = len(positions), spec.width, spec.head_dim
+
+    def buffer(columns, kind=dtype):
+        return torch.empty(count, columns, dtype=kind)
+
+    def matrix(outputs, inputs, gated=False, bias=None):
+        data = torch.empty(2, outputs * (1 + gated), inputs, dtype=dtype)
+        return Matrix(data, outputs, inputs, gated, bias)
+
+    cache = torch.empty(2, *kernels.page_shape(spec), dtype=kv_dtype)
+    plan = kernels.plan(spec, cache, rows=count, pages=1, captured=False)
+    plan.update(positions, tables, tables)
+    batch = Batch(positions, positions, tables, tables, buffer(dim, torch.float32), cache, plan)
+    residual, normed, vector = buffer(width, torch.float32), buffer(width), torch.empty(dim)
+    head, inner = matrix(spec.vocabulary, width), buffer(spec.inner)
+    kernels.embed(residual, positions, head, 1)
+    kernels.norm(normed, residual, vector, 1e-5)
+    kernels.linear(inner, normed, matrix(spec.inner, width, gated=True))
+    kernels.linear(residual, inner, matrix(width, spec.inner), accumulate=True)
+    kernels.linear(buffer(spec.vocabulary, torch.float32), residual, head)
+    if latent := spec.latent:
+        rotary, queries = buffer(spec.heads * dim), buffer(spec.heads * latent.rank)
+        kernels.store_latent(buffer(latent.rank + dim), rotary, batch, 1, torch.empty(latent.rank), 0)
+        kernels.attend_latent(queries, rotary, batch, 1, spec.attention_scale)
+    else:
+        qkv = buffer(spec.qkv_width)
+        kernels.linear(qkv, normed, matrix(spec.qkv_width, width, bias=vector))
+        kernels.rotate_and_store(qkv, batch, 1, (vector, vector) if spec.head_norm else None, 0)
+        kernels.attend(buffer(spec.heads * dim), qkv, batch, 1, spec.attention_scale)
+    if mixture := spec.mixture:
+        choices = buffer(mixture.top_k, torch.int32), buffer(mixture.top_k, torch.float32)
+        bias = vector if mixture.routing.sigmoid else None
+        kernels.route(*choices, buffer(mixture.experts, torch.float32), mixture.routing, bias)
+        matrices = matrix(mixture.inner, width, gated=True), matrix(width, mixture.inner)
+        bank = Bank(*matrices, torch.empty(mixture.experts, dtype=torch.int32))
+        kernels.experts(residual, normed, *choices, bank, 1)
+
+
+def stack_bytes(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize(("name", "dtype", "kv_dtype"), CASES, ids=str)
+def test_kernels_compile_for_sm_90_and_fit(compiled, tmp_path, name, dtype, kv_dtype):
+    spec = SPECS[name]
+    decodes = [[range(9, 10)] * count for count in (1, 200)]
+    for spans in (*decodes, *([range(count)] for count in (2, 20, 700, 1500, 4096))):
+        launch_everything(spec, dtype, kv_dtype, spans)
+    for kernel in compiled.values():
+        assert ".target sm_90" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+        if dtype == kv_dtype == BF16:
+            assert stack_bytes(kernel, tmp_path) == 0, f"{kernel.name} spills registers"
+
+    # Other numbers of rows must find their kernels ready.
+    before = len(compiled)
+    for spans in ([range(9, 10)] * 7, [range(5, 21)], [range(1), range(701)], [range(3001)]):
+        launch_everything(spec, dtype, kv_dtype, spans)
+    assert len(compiled) == before
+
+
+def test_the_published_models_launch_every_kernel(compiled):
+    for name in ("Llama-3.1-8B", "DeepSeek-V3"):
+        for spans in ([range(1)], [range(700)]):
+            launch_everything(PUBLISHED[name], BF16, BF16, spans)
+    launched = set()
+    for module in (attention, experts, linear, routing, rows, store):
+        with open(module.__file__) as source:
+            launched |= set(re.findall(r"^ +(_\w+)\[", source.read(), re.MULTILINE))
+    assert {kernel.name for kernel in compiled.values()} == launched

@@ -1,0 +1,181 @@
+"""Writing the cache and attending over it, against the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.gpu.duties import DEVICE, FP8, HALF, HALVES, TYPES, duty, shape, sized
+from warmturn.engine.kernels.check import paging
+from warmturn.engine.kernels.check.trial import Trial
+from warmturn.engine.kernels.interface import AttentionPlan
+
+LONG = sized(300, 20_000)
+
+
+def decodes(*lengths):
+    return [range(length - 1, length) for length in lengths]
+
+
+# Spans and padding. Few rows have their context split, and many do not.
+STEPS = {
+    "one long decode": (decodes(LONG), 0),
+    "decodes, padded": (decodes(1, 16, 17, 130), 2),
+    "many decodes": (decodes(*range(60, sized(73, 360))), 0),
+    "append": ([range(LONG - 5, LONG)], 0),
+    "prefill": ([range(sized(140, 3000))], 0),
+    "mixed, padded": ([*decodes(65, 2), range(60, 68), range(9, 75), *decodes(33)], 3),
+}
+COMMON = {"grouped": shape(6, 2, 64), "latent": shape(2, dim=64, rank=512)}
+# Shapes that FlashInfer has too, and those that only Triton has.
+WIDE = [shape(1, 1, 256), shape(7, 1, 128), shape(40, 1, 64), shape(sized(32, 128), rank=512)]
+ODD = [shape(1, 1, 2), shape(4, 4, 24, head_norm=True), shape(10, 2, 80), shape(5, dim=10, rank=22)]
+SHORT = [*decodes(70, 3), range(14, 19)]
+
+
+def describe(spec):
+    kind = f"rank {spec.latent.rank}" if spec.latent else f"{spec.kv_heads} kv"
+    return f"{spec.heads} heads, {kind}, dim {spec.head_dim}"
+
+
+def check(make, work, spans, padding=0, probes=(paging.store, paging.attend)):
+    trial = Trial(make(work), work)
+    for probe in probes:
+        probe(trial, paging.Step(trial, spans, padding))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("kind", COMMON)
+def test_every_kind_of_step(either_kernels, kind, step, dtype):
+    check(either_kernels, duty(COMMON[kind], dtype), *STEPS[step], probes=[paging.attend])
+
+
+@pytest.mark.parametrize("spec", WIDE, ids=describe)
+def test_sizes_of_heads_and_groups(either_kernels, spec):
+    check(either_kernels, duty(spec), SHORT, padding=1)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("spec", ODD, ids=describe)
+def test_sizes_that_fill_no_block(triton_kernels, spec, dtype):
+    check(triton_kernels, duty(spec, dtype), SHORT, padding=1)
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.bfloat16, torch.float32, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", COMMON)
+def test_every_type_of_cache(triton_kernels, kind, dtype, kv_dtype):
+    check(triton_kernels, duty(COMMON[kind], dtype, kv_dtype), SHORT)
+
+
+@pytest.mark.flashinfer
+@pytest.mark.parametrize("step", ["decodes, padded", "mixed, padded"])
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("kind", COMMON)
+def test_flashinfer_in_bf16_and_fp8(flashinfer_kernels, kind, kv_dtype, step):
+    from warmturn.engine.kernels.cuda.flashinfer_plans import FlashInfer
+
+    work = duty(COMMON[kind], torch.bfloat16, kv_dtype)
+    if FlashInfer.lacks(work):
+        assert (kind, kv_dtype) == ("latent", FP8)
+        assert torch.cuda.get_device_capability()[0] != 9
+    else:
+        check(flashinfer_kernels, work, *STEPS[step], probes=[paging.attend])
+
+
+@pytest.mark.flashinfer
+def test_a_latent_batch_too_large_for_flashinfer_goes_to_triton(flashinfer_kernels, monkeypatch):
+    from warmturn.engine.kernels.cuda import flashinfer_plans
+
+    monkeypatch.setattr(flashinfer_plans, "_MOST_LATENT_TILES", 2)
+    monkeypatch.delattr(flashinfer_plans.BatchMLAPagedAttentionWrapper, "plan")
+    check(flashinfer_kernels, duty(COMMON["latent"]), SHORT, probes=[paging.attend])
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float16, FP8], ids=str)
+def test_stored_values_round_as_torch_does_and_saturate(triton_kernels, kv_dtype):
+    work = duty(shape(1, 1, 256), torch.float32, kv_dtype)
+    trial = Trial(kernels := triton_kernels(work), work)
+    edges = torch.tensor([1e9, -torch.inf, 448, 470, 65520, 17, 19, 1.97, 2**-9, torch.nan])
+    every_fp8 = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (every_fp8[1:] + every_fp8[:-1]) / 2
+    values = torch.cat([edges, every_fp8, ties, -ties, ties * 1.0001, ties * 0.9999])
+    values = torch.cat([values, torch.randn(1024 - len(values))]).view(4, 256).to(DEVICE)
+    batch = paging.Step(trial, [range(4)]).batch(kernels)
+    qkv = torch.cat((values.new_zeros(4, 512), values), dim=1)
+    kernels.rotate_and_store(qkv, batch, 0, None, 0)
+    limit, stored = torch.finfo(kv_dtype).max, batch.cache[int(batch.pages[0]), 0, 1, 0, :4]
+    expected = values.clamp(-limit, limit).to(kv_dtype)
+    torch.testing.assert_close(stored.float(), expected.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def attend(kernels, spec, batch, queries):
+    """Stores nothing. `queries` has enough columns for either kind of attention."""
+    dim = spec.latent.rank if spec.latent else spec.head_dim
+    out = queries[:, : spec.heads * dim].clone()
+    if spec.latent:
+        rotary = queries[:, -spec.heads * spec.head_dim :].contiguous()
+        kernels.attend_latent(out, rotary, batch, 1, spec.attention_scale)
+    else:
+        qkv = queries[:, : spec.qkv_width].contiguous()
+        kernels.attend(out, qkv, batch, 1, spec.attention_scale)
+    return out
+
+
+@pytest.mark.parametrize("kind", COMMON)
+def test_slots_that_were_never_written_cannot_affect_a_result(either_kernels, kind):
+    work = duty(spec := COMMON[kind])
+    trial = Trial(kernels := either_kernels(work), work)
+    for span in (range(20, 21), range(18, 21)):
+        batch, queries = paging.Step(trial, [span]).batch(kernels), trial.random(len(span), 2048)
+        before = attend(kernels, spec, batch, queries)
+        _, last, spare = batch.pages.tolist()
+        batch.cache[spare] = batch.cache[last, ..., 5:, :] = batch.cache[:, 0] = torch.nan
+        assert torch.equal(attend(kernels, spec, batch, queries), before)
+
+
+@pytest.mark.parametrize("kind", COMMON)
+def test_pages_past_the_reach_of_32_bit_offsets(either_kernels, kind):
+    work = duty(spec := COMMON[kind])
+    trial = Trial(kernels := either_kernels(work), work)
+    batch, queries = paging.Step(trial, [range(13, 20)]).batch(kernels), trial.random(7, 2048)
+    first = 2**32 // batch.cache[0].numel() + 1
+    cache = batch.cache.new_empty(first + len(batch.cache), *batch.cache.shape[1:])
+    cache[first:] = batch.cache
+    plan = kernels.plan(spec, cache, rows=7, pages=3, captured=False)
+    far = replace(batch, pages=batch.pages + first, cache=cache, plan=plan)
+    plan.update(far.positions.cpu(), far.tables.cpu(), far.pages.cpu())
+    results = []
+    for each in (batch, far):
+        if spec.latent:
+            latents, rotary = queries[:, :576].clone(), queries[:, :128].clone()
+            kernels.store_latent(latents, rotary, each, 1, kernels.place(torch.ones(512)), 1e-6)
+        else:
+            kernels.rotate_and_store(queries[:, : spec.qkv_width].clone(), each, 1, None, 0)
+        results.append(attend(kernels, spec, each, queries))
+    assert torch.equal(cache[first:], batch.cache)
+    assert torch.equal(*results)
+
+
+def test_a_plan_refuses_batches_that_it_was_not_made_for(either_kernels):
+    work = duty(spec := COMMON["grouped"])
+    trial = Trial(kernels := either_kernels(work), work)
+    batch, queries = paging.Step(trial, [range(3)]).batch(kernels), trial.random(3, 2048)
+    host = batch.positions.cpu(), batch.tables.cpu(), batch.pages.cpu()
+
+    def plan(rows, captured):
+        return kernels.plan(spec, batch.cache, rows=rows, pages=2, captured=captured)
+
+    for rows, captured, problem in [
+        (2, False, "given 3"),
+        (4, True, "given 3"),
+        (3, True, "one row"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            plan(rows, captured).update(*host)
+    for unready, problem in [(plan(3, False), "not updated"), (AttentionPlan(), "needs a batch")]:
+        with pytest.raises(ValueError, match=problem):
+            attend(kernels, spec, replace(batch, plan=unready), queries)
+    with pytest.raises(ValueError, match="planned with the scale"):
+        attend(kernels, replace(spec, attention_scale=1.0), batch, queries)
