@@ -80,7 +80,9 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     kernels.linear(buffer(spec.vocabulary, torch.float32), residual, head)
     if latent := spec.latent:
         rotary, queries = buffer(spec.heads * dim), buffer(spec.heads * latent.rank)
-        kernels.store_latent(buffer(latent.rank + dim), rotary, batch, 1, torch.empty(latent.rank), 0)
+        kernels.store_latent(
+            buffer(latent.rank + dim), rotary, batch, 1, torch.empty(latent.rank), 0
+        )
         kernels.attend_latent(queries, rotary, batch, 1, spec.attention_scale)
     else:
         qkv = buffer(spec.qkv_width)

@@ -21,12 +21,14 @@ H100 = SimpleNamespace(
     shared_memory_per_multiprocessor=233472,
     shared_memory_per_block_optin=232448,
 )
-# The kernel calls made so far. Calling one again is what replaying a graph does.
+# For each kernel call so far, what a graph would keep of its plan and page lists.
 launches = []
+_kept_alive = []  # so that a new buffer cannot pass for an old one
 
 
 def install(monkeypatch):
     launches.clear()
+    _kept_alive.clear()
     empty = torch.empty
     event = SimpleNamespace(query=lambda: True, record=lambda stream: None)
     monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
@@ -49,12 +51,9 @@ def install(monkeypatch):
         monkeypatch.setattr(module, "get_batch_mla_module", _Latent)
 
 
-def _launched(kernel):
-    def launch(*arguments):
-        launches.append(lambda: kernel(*arguments))
-        kernel(*arguments)
-
-    return launch
+def _note_launch(plan, *buffers):
+    launches.append((plan, [buffer.data_ptr() for buffer in buffers]))
+    _kept_alive.extend(buffers)
 
 
 def _keep(workspace, *lists):
@@ -100,10 +99,10 @@ class _Paged:
         assert len(row_offsets) == len(page_offsets) == len(lengths) + 1 == count + 1
         return _keep(workspace, row_offsets, page_offsets, lengths), heads, kv_heads, page_size
 
-    @_launched
     def paged_run(self, _, workspace, plan, queries, keys, values, *rest):
         row_offsets, page_offsets, pages, last_page, out, _, mask_mode, layout = rest[:8]
         scale, (sizes, heads, kv_heads, page_size) = rest[17], plan
+        _note_launch(plan, workspace, row_offsets, page_offsets, pages, last_page)
         if TensorLayout(layout) is TensorLayout.HND:
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         _check_rows(queries, keys, values)
@@ -128,9 +127,9 @@ class _Latent:
     def plan(self, _, workspace, pinned, row_offsets, page_offsets, lengths, *sizes):
         return _keep(workspace, row_offsets, page_offsets, lengths)
 
-    @_launched
     def run(self, _, workspace, plan, plain, rotary, latents, rotary_keys, pages, out, *rest):
         _, mask_mode, _, _, scale, _, latent_scale, rotary_scale = rest[:8]
+        _note_launch(plan, workspace, pages)
         _check_rows(plain, rotary, latents, rotary_keys, out)
         row_offsets, page_offsets, lengths = _kept(workspace, plan)
         for index, length in enumerate(lengths):

@@ -5,16 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.gpu.attending import COMMON, attend, decodes
 from tests.gpu.duties import DEVICE, FP8, HALF, HALVES, TYPES, duty, shape, sized
 from warmturn.engine.kernels.check import paging
 from warmturn.engine.kernels.check.trial import Trial
 from warmturn.engine.kernels.interface import AttentionPlan
 
 LONG = sized(300, 20_000)
-
-
-def decodes(*lengths):
-    return [range(length - 1, length) for length in lengths]
 
 
 # Spans and padding. Few rows have their context split, and many do not.
@@ -26,7 +23,6 @@ STEPS = {
     "prefill": ([range(sized(140, 3000))], 0),
     "mixed, padded": ([*decodes(65, 2), range(60, 68), range(9, 75), *decodes(33)], 3),
 }
-COMMON = {"grouped": shape(6, 2, 64), "latent": shape(2, dim=64, rank=512)}
 # Shapes that FlashInfer has too, and those that only Triton has.
 WIDE = [shape(1, 1, 256), shape(7, 1, 128), shape(40, 1, 64), shape(sized(32, 128), rank=512)]
 ODD = [shape(1, 1, 2), shape(4, 4, 24, head_norm=True), shape(10, 2, 80), shape(5, dim=10, rank=22)]
@@ -108,19 +104,6 @@ def test_stored_values_round_as_torch_does_and_saturate(triton_kernels, kv_dtype
     limit, stored = torch.finfo(kv_dtype).max, batch.cache[int(batch.pages[0]), 0, 1, 0, :4]
     expected = values.clamp(-limit, limit).to(kv_dtype)
     torch.testing.assert_close(stored.float(), expected.float(), atol=0, rtol=0, equal_nan=True)
-
-
-def attend(kernels, spec, batch, queries):
-    """Stores nothing. `queries` has enough columns for either kind of attention."""
-    dim = spec.latent.rank if spec.latent else spec.head_dim
-    out = queries[:, : spec.heads * dim].clone()
-    if spec.latent:
-        rotary = queries[:, -spec.heads * spec.head_dim :].contiguous()
-        kernels.attend_latent(out, rotary, batch, 1, spec.attention_scale)
-    else:
-        qkv = queries[:, : spec.qkv_width].contiguous()
-        kernels.attend(out, qkv, batch, 1, spec.attention_scale)
-    return out
 
 
 @pytest.mark.parametrize("kind", COMMON)

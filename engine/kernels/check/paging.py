@@ -28,9 +28,11 @@ class Step:
         positions = [position for span in spans for position in span]
         tables = [start for start, span in zip(starts, spans, strict=False) for _ in span]
         self.live, self.rows = len(positions), len(positions) + padding
-        self._positions = torch.tensor(positions + [PADDING] * padding, dtype=torch.int32)
-        self._tables = torch.tensor(tables + [0] * padding, dtype=torch.int32)
-        self._pages = trial.vector(starts[-1]).argsort().int().cpu()
+        self.on_host = (
+            torch.tensor(positions + [PADDING] * padding, dtype=torch.int32),
+            torch.tensor(tables + [0] * padding, dtype=torch.int32),
+            trial.vector(starts[-1]).argsort().int().cpu(),
+        )
         angles = 2 * trial.vector(self.rows, self.spec.head_dim // 2)
         self._rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
         shape = (starts[-1], *trial.reference.page_shape(self.spec))
@@ -44,7 +46,8 @@ class Step:
         sources = _by_token(self._trial.reference, spec, self._cache)
         for target, source in zip(_by_token(kernels, spec, cache), sources, strict=True):
             target.copy_(source)
-        host = (self._positions[:rows], self._tables[:rows], self._pages)
+        positions, tables, pages = self.on_host
+        host = (positions[:rows].clone(), tables[:rows].clone(), pages.clone())
         plan = kernels.plan(spec, cache, rows=rows, pages=len(cache), captured=self._captured)
         plan.update(*host)
         positions, tables, pages = map(kernels.place, host)

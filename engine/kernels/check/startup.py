@@ -11,20 +11,20 @@ from .trial import Trial
 
 # On a CPU a matrix keeps only as many of its outputs as fit this, so that a start stays quick.
 _CPU_VALUES = 1 << 17
-_DECODES = (range(99, 100), range(1), range(16, 17))
+_DECODES = [range(99, 100), range(1), range(16, 17)]
 
 
 @torch.no_grad()
 def check_kernels(kernels: Kernels, duty: Duty) -> None:
-    """Raises Mismatch. On a GPU it also has the model's kernels compiled, ahead of any request."""
+    """Raises Mismatch. On a GPU its sizes reach each variant of a kernel, which compiles it."""
     trial, on_gpu = Trial(kernels, duty), duty.device.type == "cuda"
     _check_projections(trial, (1, 130) if on_gpu else (1, 19))
     if duty.spec.mixture and duty.spec.experts:
         _check_mixture(trial, duty.spec.mixture, on_gpu)
 
-    steps = [(*_DECODES, range(30, 35), range(3, 70))]
+    steps = [[*_DECODES, range(30, 35), range(3, 70)]]
     if on_gpu:  # enough decodes and prompt tokens that no context is split
-        steps.append((*[range(5, 6)] * 140, range(700)))
+        steps.append([range(5, 6)] * 140 + [range(700)])
     for spans in steps:
         paging.store(trial, step := paging.Step(trial, spans))
         paging.attend(trial, step)

@@ -35,9 +35,11 @@ class Trial:
         return self.vector(count, outputs, inputs).mul_(inputs**-0.5).to(self.duty.dtype)
 
     def compare(self, what: str, compute: Callable[[Kernels], torch.Tensor]) -> None:
-        actual, expected = compute(self.kernels).float(), compute(self.reference).float()
+        self.judge(what, compute(self.kernels), compute(self.reference))
+
+    def judge(self, what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
         typical = expected.square().mean().sqrt()
-        agree(what, actual, expected, self.tolerance * (expected.abs() + typical))
+        agree(what, actual.float(), expected, self.tolerance * (expected.abs() + typical))
 
 
 def agree(what: str, actual: torch.Tensor, expected: torch.Tensor, bounds: torch.Tensor) -> None:

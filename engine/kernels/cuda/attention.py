@@ -81,7 +81,7 @@ class TritonAttention:
         _attend[(count, self._kv_heads, splits)](
             *(results, shares, own.queries, own.rotary_queries, own.cache, own.cache.stride(0)),
             *(batch.positions[rows], batch.tables[rows], batch.pages, tiles, self._scale),
-            QUERY_STRIDE=own.queries.stride(0),
+            query_stride=own.queries.stride(0),
             BLOCK_M=height,
             num_warps=8 if height * self._block_dim > 8192 else 4,
             num_stages=2,
@@ -118,7 +118,7 @@ def _attend(
     pages: tl.tensor,
     tiles: tl.tensor,
     scale: tl.tensor,
-    QUERY_STRIDE: tl.constexpr,
+    query_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -141,7 +141,7 @@ def _attend(
     slots = rows * (KV_HEADS * GROUP) + heads
     columns = tl.arange(0, BLOCK_DIM)[None, :]
     real = live[:, None] & (columns < DIM)
-    asked = tl.load(queries + (rows * QUERY_STRIDE + heads * DIM)[:, None] + columns, real, 0.0)
+    asked = tl.load(queries + (rows * query_stride + heads * DIM)[:, None] + columns, real, 0.0)
     turned = asked
     if ROTARY > 0:
         rest = tl.arange(0, BLOCK_ROTARY)[None, :]

@@ -50,7 +50,16 @@ def experts(
             **sizes,
         )
     _add[(rows, blocks_for(width, _BLOCK))](
-        out, results, chosen, weights, bank.held, float(scale), width, top_k, covering(top_k), _BLOCK
+        out,
+        results,
+        chosen,
+        weights,
+        bank.held,
+        float(scale),
+        width,
+        top_k,
+        covering(top_k),
+        _BLOCK,
     )
 
 

@@ -198,7 +198,7 @@ def _store(target: tl.tensor, values: tl.tensor, real: tl.tensor, LIMIT: tl.cons
 
 @triton.jit
 def _fp8_bits(values: tl.tensor) -> tl.tensor:
-    """The nearest e4m3, ties to even. Triton's own cast needs sm_89, and misrounds if interpreted."""
+    """The nearest e4m3, ties to even. Triton's cast needs sm_89, and misrounds if interpreted."""
     sizes = tl.abs(values)
     bits = sizes.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)

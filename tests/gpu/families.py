@@ -1,0 +1,86 @@
+"""A tiny model of each family, whose weights are made up as they are read."""
+
+import zlib
+from pathlib import Path
+
+import torch
+
+from warmturn.engine.models.decoder import Decoder
+from warmturn.engine.models.families import read_spec
+from warmturn.wire.checkpoint import Checkpoint
+
+# Only the heads have sizes that fill their blocks, so that FlashInfer takes them too.
+_SHAPE = {
+    "vocab_size": 275,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 2048,
+}
+_DEEPSEEK = {
+    "first_k_dense_replace": 1,
+    "qk_nope_head_dim": 14,
+    "v_head_dim": 18,
+    "moe_intermediate_size": 20,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": None, "tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "granitemoe": {
+        "num_local_experts": 3,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
+    "mixtral": {"num_local_experts": 3},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 26},
+}
+
+
+def tiny_spec(family):
+    config = _SHAPE | FAMILIES[family] | {"model_type": family}
+    return read_spec(Checkpoint(family, Path(), False, config))
+
+
+def tiny_decoder(family, kernels, dtype):
+    spec = tiny_spec(family)
+    model = Decoder(spec, kernels, _MadeUpWeights(dtype, biased=family == "qwen2"))
+    if spec.experts:  # in two banks, as after a rank has taken over another's share
+        model.hold_experts([tuple(range(first, spec.experts, 2)) for first in (0, 1)])
+    return model
+
+
+class _MadeUpWeights:
+    def __init__(self, dtype, biased):
+        self.dtype, self._biased = dtype, biased
+
+    def __contains__(self, name):
+        return self._biased and name.endswith(("q_proj.bias", "k_proj.bias", "v_proj.bias"))
+
+    def matrix(self, name, shape, rows=slice(None), columns=slice(None), index=0):
+        values = _noise(f"{name} {index}", shape[-2:]) * shape[-1] ** -0.5
+        return values[rows, columns].to(self.dtype).contiguous()
+
+    def vector(self, name, size):
+        return ("norm" in name) + 0.3 * _noise(name, (size,))
+
+    def check(self, *tensor):
+        pass
+
+    ignore = check_all_read = check
+
+
+def _noise(name, shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))

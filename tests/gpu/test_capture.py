@@ -1,0 +1,71 @@
+"""What `capturable` promises: attention that was captured once follows each later plan."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.gpu.attending import COMMON, attend, decodes
+from tests.gpu.duties import INTERPRETED, duty, sized
+from warmturn.engine.kernels.check.paging import Step
+from warmturn.engine.kernels.check.trial import Trial
+from warmturn.engine.kernels.interface import PADDING
+
+
+def capture(call, flashinfer):
+    """Returns a replay, which gives the result."""
+    call()
+    if not INTERPRETED:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = call()
+        return lambda: graph.replay() or result
+    if not flashinfer:
+        return call
+    from tests.gpu.flashinfer_on_cpu import launches
+
+    captured = launches[-1]
+
+    def replay():
+        result = call()
+        assert launches[-1] == captured, "a graph would use the addresses that it captured"
+        return result
+
+    return replay
+
+
+@contextmanager
+def no_waiting():
+    set_mode = (lambda mode: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
+@pytest.mark.parametrize("kind", COMMON)
+def test_a_replay_follows_its_own_plan(either_kernels, kind):
+    work, longest = duty(spec := COMMON[kind]), sized(200, 9000)
+    trial = Trial(kernels := either_kernels(work), work)
+    step = Step(trial, decodes(*[longest] * 3))
+    batch, queries = step.batch(kernels), trial.random(3, 2048)
+    wide, (_, tables, pages) = step.batch(trial.reference), step.on_host
+    other = kernels.plan(spec, batch.cache, rows=3, pages=len(pages), captured=True)
+
+    batch.positions.fill_(PADDING)
+    batch.plan.update(batch.positions.cpu(), tables, pages)
+    replay = capture(lambda: attend(kernels, spec, batch, queries), kernels.name == "cuda")
+    for lengths in ([longest, 1, 17], [16, 0, 0], [longest] * 3):
+        positions, live = torch.tensor(lengths).int() - 1, sum(map(bool, lengths))
+        pages = pages.roll(1)
+        batch.positions.copy_(positions)
+        batch.pages.copy_(pages)
+        with no_waiting():
+            batch.plan.update(positions, tables, pages)
+            other.update(torch.zeros_like(positions), tables, pages)  # as the other half's would
+            result = replay()
+        own = replace(wide, positions=batch.positions[:live], tables=batch.tables[:live])
+        own.pages.copy_(pages)
+        expected = attend(trial.reference, spec, own, queries[:live].float())
+        trial.judge("the replay", result[:live], expected)

@@ -1,0 +1,72 @@
+"""Every family through the real decoder, against the reference backend on the CPU."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+
+from tests.gpu.duties import HALVES, duty, sized
+from tests.gpu.families import FAMILIES, tiny_decoder, tiny_spec
+from warmturn.engine.kernels.interface import PADDING, Batch
+from warmturn.engine.kernels.reference import ReferenceKernels
+from warmturn.engine.models.activations import Activations
+
+PROMPT = sized(15, 207)
+# By step, the positions of each of three sequences: prefill, append beside decode, and decode.
+STEPS = [
+    {0: range(PROMPT), 1: range(2)},
+    {0: range(PROMPT, PROMPT + 1), 2: range(1), 1: range(2, 4)},
+    {0: range(PROMPT + 1, PROMPT + 2), 2: range(1, 2)},
+]
+TABLE = PROMPT // 16 + 2
+WIDE = {"residual", "router_logits", "expert_weights", "chosen"}
+
+
+def all_logits(family, kernels, dtype, kv_dtype):
+    model = tiny_decoder(family, kernels, dtype)
+    spec, place, results = model.spec, kernels.place, []
+    cache = place(torch.zeros(3 * TABLE, *kernels.page_shape(spec), dtype=kv_dtype))
+    pages = torch.arange(3 * TABLE).flip(0).int()
+    for step in STEPS:
+        rows = [(position, TABLE * index) for index, span in step.items() for position in span]
+        live, decoding = len(rows), len(rows) == len(step)
+        rows += [(PADDING, 0)] * (decoding and kernels.capturable)
+        positions, tables = torch.tensor(rows).int().T.contiguous()
+        plan = kernels.plan(spec, cache, rows=len(rows), pages=len(pages), captured=decoding)
+        plan.update(positions, tables, pages)
+        angles = positions[:, None] * torch.tensor(spec.rope.frequencies)
+        ids, rotation = (positions * 37 + tables) % 275, torch.cat((angles.cos(), angles.sin()), 1)
+        batch = Batch(*map(place, (ids, positions, tables, pages, rotation)), cache, plan)
+        x = Activations.allocate(spec, len(rows))
+        x = Activations(
+            *(
+                place(
+                    getattr(x, f.name) if f.name in WIDE else getattr(x, f.name).to(kernels.dtype)
+                )
+                for f in fields(x)
+            )
+        )
+        model.forward(x, batch, kv_only=False)
+        model.logits(logits := x.residual.new_empty(len(rows), spec.vocabulary), x.residual)
+        results.append(logits[:live].cpu())
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_in_fp32(triton_kernels, family):
+    types = torch.float32, torch.float32
+    actual = all_logits(family, triton_kernels(duty(tiny_spec(family), *types)), *types)
+    expected = all_logits(family, ReferenceKernels(1), *types)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_in_16_bits(either_kernels, family, dtype):
+    spec = tiny_spec(family)
+    actual = all_logits(family, either_kernels(duty(spec, dtype)), dtype, dtype)
+    expected = all_logits(family, ReferenceKernels(1), dtype, dtype)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    # Rounding can send a token that is on the edge to another expert. In fp32 none is let off.
+    assert errors.quantile(0.8 if spec.experts else 1.0) < 6 * torch.finfo(dtype).eps
+    assert actual.isfinite().all()
