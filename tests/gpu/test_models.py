@@ -1,7 +1,5 @@
 """Every family through the real decoder, against the reference backend on the CPU."""
 
-from dataclasses import fields
-
 import pytest
 import torch
 
@@ -19,7 +17,6 @@ STEPS = [
     {0: range(PROMPT + 1, PROMPT + 2), 2: range(1, 2)},
 ]
 TABLE = PROMPT // 16 + 2
-WIDE = {"residual", "router_logits", "expert_weights", "chosen"}
 
 
 def all_logits(family, kernels, dtype, kv_dtype):
@@ -37,15 +34,7 @@ def all_logits(family, kernels, dtype, kv_dtype):
         angles = positions[:, None] * torch.tensor(spec.rope.frequencies)
         ids, rotation = (positions * 37 + tables) % 275, torch.cat((angles.cos(), angles.sin()), 1)
         batch = Batch(*map(place, (ids, positions, tables, pages, rotation)), cache, plan)
-        x = Activations.allocate(spec, len(rows))
-        x = Activations(
-            *(
-                place(
-                    getattr(x, f.name) if f.name in WIDE else getattr(x, f.name).to(kernels.dtype)
-                )
-                for f in fields(x)
-            )
-        )
+        x = Activations.allocate(spec, len(rows), kernels.dtype, kernels.device)
         model.forward(x, batch, kv_only=False)
         model.logits(logits := x.residual.new_empty(len(rows), spec.vocabulary), x.residual)
         results.append(logits[:live].cpu())
