@@ -19,7 +19,7 @@ chaos: install-dev
 	CHAOS_SECONDS=$(CHAOS_SECONDS) CHAOS_SEED=$(or $(SEED),$$$$) $(BIN)/pytest tests/chaos --timeout 0 -s
 
 # It uses PYTHON if that has these packages, and then needs no network. FlashInfer is optional.
-GPU_NEEDS := torch triton safetensors pytest
+GPU_NEEDS := torch numpy triton safetensors pytest
 HAS_GPU_NEEDS = $(shell $(PYTHON) -c 'import sys, importlib.util as u; all(map(u.find_spec, sys.argv[1:])) and print(1)' $(GPU_NEEDS))
 test-gpu:
 	@test -n "$(GPU)" || { echo 'make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none. make check-cuda runs without one.' >&2; exit 1; }

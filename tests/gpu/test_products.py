@@ -56,7 +56,6 @@ def test_logits_are_not_rounded_to_the_type_of_the_weights(triton_kernels):
         assert out.unique().tolist() == [2049]
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_gate_survives_extreme_inputs(triton_kernels):
     kernels = triton_kernels(duty(dtype=torch.float32))
     for copies in (1, 5):
@@ -83,7 +82,6 @@ def test_route(triton_kernels, renormalize, sigmoid, experts, top_k, groups, top
     products.route(trial, sized(6, 50), mixture(experts, top_k, routing=routing))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize(
     "routing", [Routing(True), Routing(True, groups=3), Routing(True, True, 3)]
