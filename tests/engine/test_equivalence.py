@@ -2,15 +2,20 @@
 
 import pytest
 
+from tests.simulated import workers
 from tests.support.engines import LocalEngine, random_tokens
 
 SHARED = random_tokens(41, seed=0)
 PROMPTS = [SHARED[:cut] + random_tokens(n, n) for cut, n in [(0, 1), (0, 16), (41, 8), (37, 90)]]
 
 
-@pytest.fixture(params=["cpu", "reference"])
-def start(request, tiny_model):
-    options = {"backend": request.param, "kv_cache_dtype": "float32"}
+@pytest.fixture(params=["cpu", "reference", "lookahead"])
+def start(request, tiny_model, monkeypatch):
+    options = {"backend": request.param, "kv_cache_dtype": "float32", "device": "cpu"}
+    if request.param == "lookahead":
+        workers.install(monkeypatch.setattr)
+        options |= {"backend": "auto", "device": "cuda", "max_num_seqs": 4}
+        options["max_num_batched_tokens"] = 128
     return lambda **settings: LocalEngine(tiny_model, **(options | settings))
 
 
@@ -21,7 +26,7 @@ def test_tokens_are_the_same_on_every_path(start, sampling):
     def generate(engine, prompts):
         return [request.generated for request in engine.run(prompts, max_tokens=40, **sampling)]
 
-    alone = [generate(start(), [prompt])[0] for prompt in PROMPTS]
+    alone = [generate(start(device="cpu"), [prompt])[0] for prompt in PROMPTS]
     assert len({tuple(tokens) for tokens in alone}) == len(PROMPTS)
 
     batched = start()
