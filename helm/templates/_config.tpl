@@ -1,0 +1,63 @@
+{{/* One role's --config file: the user's keys, and those that only the chart can know. */}}
+{{- define "warmturn.config" -}}
+{{- $values := .root.Values -}}
+{{- $own := get $values .role -}}
+{{- $config := dict "drain-seconds" 30 -}}
+{{- if eq .role "router" }}{{ $_ := set $config "host" "0.0.0.0" }}{{ end -}}
+
+{{- $instead := dict
+  "model" "set `model`"
+  "port" "set `service.port`"
+  "host" "only router.config may have it"
+  "probe-port" "the chart sets it"
+  "prefill" "set `prefill.replicas`"
+  "decode" "set `decode.replicas`"
+  "prefill-at" "the chart sets it"
+  "decode-at" "the chart sets it"
+  "prefill-ep" "set `prefill.config.ep` or `prefill.groupSize`"
+  "ep-rank" "set `groupSize`"
+  "ep-peer" "set `groupSize`"
+  "api-key" "name a Secret in `apiKey.secret`"
+  "cluster-token" "name a Secret in `clusterToken.secret`"
+-}}
+{{- range $where := list "config" (printf "%s.config" .role) -}}
+  {{- range $key, $value := ternary $values.config $own.config (eq $where "config") -}}
+    {{- if and (hasKey $instead $key) (ne (printf "%s.%s" $where $key) "router.config.host") -}}
+      {{- fail (printf "%s.%s is not allowed: %s" $where $key (get $instead $key)) -}}
+    {{- end -}}
+    {{- /* Helm has read `pin: off` as false. Every switch takes on and off too. */ -}}
+    {{- if kindIs "bool" $value }}{{ $value = ternary "on" "off" $value }}{{ end -}}
+    {{- if not (kindIs "invalid" $value) }}{{ $_ := set $config $key $value }}{{ end -}}
+  {{- end -}}
+{{- end -}}
+
+{{- $_ := set $config "model" $values.model -}}
+{{- if eq .role "router" -}}
+  {{- $_ = set $config "port" 8000 -}}
+  {{- range include "warmturn.pools" .root | fromJsonArray -}}
+    {{- $service := include "warmturn.roleName" (dict "root" $.root "role" .) -}}
+    {{- $_ = set $config (printf "%s-at" .) (printf "%s.%s.svc:8100" $service $.root.Release.Namespace) -}}
+  {{- end -}}
+{{- else -}}
+  {{- $_ = set $config "port" 8100 -}}
+  {{- $_ = set $config "probe-port" 8101 -}}
+  {{- if gt (int $own.groupSize) 1 -}}
+    {{- if and (hasKey $config "ep") (ne (int $config.ep) (int $own.groupSize)) -}}
+      {{- fail (printf "%s.groupSize sets ep, to one rank in each pod: remove ep from its config" .role) -}}
+    {{- end -}}
+    {{- $_ = set $config "ep" $own.groupSize -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end }}
+
+{{/* Takes "root" and "value", which is apiKey or clusterToken. */}}
+{{- define "warmturn.secretName" -}}
+{{- (get .root.Values .value).secret | default (printf "%s-%s" (include "warmturn.name" .root) (kebabcase .value)) -}}
+{{- end }}
+
+{{- define "warmturn.secretReference" -}}
+secretKeyRef:
+  name: {{ include "warmturn.secretName" . | quote }}
+  key: {{ (get .root.Values .value).key | quote }}
+{{- end }}
