@@ -5,13 +5,20 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 NATIVE := $(wildcard engine/kernels/native/*)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 
-.PHONY: serve test test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
+.PHONY: serve test cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
 
 serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
 
-test: lint
+test: lint cluster
 	$(BIN)/pytest $(ARGS)
+
+# The chart and the Compose file, against a real Kubernetes control plane. Where the system allows it
+# they get namespaces of their own, in which pods can run and from which nothing can be reached.
+ISOLATE := unshare --map-root-user --net --pid --kill-child --mount-proc env CLUSTER_ISOLATED=1
+cluster: install-dev
+	$(BIN)/python -m tests.support.tools helm etcd kube-apiserver bwrap docker-compose promtool
+	$$($(ISOLATE) true && echo $(ISOLATE)) $(BIN)/pytest tests/cluster $(CLUSTER_ARGS)
 
 # `make chaos SEED=7 CHAOS_SECONDS=60` repeats a schedule, or shortens it.
 CHAOS_SECONDS ?= 600
