@@ -1,5 +1,7 @@
 """The `warmturn` command. Each subcommand imports what it needs, so only workers load torch."""
 
+import signal
+import socket
 import sys
 from dataclasses import replace
 from importlib.metadata import version
@@ -126,6 +128,16 @@ def decode(
     from . import workers
 
     workers.run(common, engine, security, liveness, group, rank, (settings, overlap))
+
+
+@app.command(hidden=True)
+def shard(index: int, steps: int, orders: int, log_level: str, log_format: str) -> None:
+    """Follow the tensor-parallel worker that started this process, over the given sockets."""
+    process.set_up(f"shard/{index}", log_level, log_format)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # its worker needs it for as long as it drains
+    from ..worker.shards.follower import run_follower
+
+    process.run(run_follower(socket.socket(fileno=steps), socket.socket(fileno=orders)))
 
 
 app.add_typer(bench.app, name="bench")

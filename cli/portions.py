@@ -46,7 +46,7 @@ def divide(
 
     # Each process sizes its own pool, once it has measured what the model needs.
     sizing.check(checkpoint.name, spec, engine, max_model_len, max(workers))
-    dealt = deal(gpus.visible(), workers, _gpus_of_a_rank(engine))
+    dealt = deal(gpus.visible(), workers, engine.tp)
     users = Counter(gpu for worker in dealt for rank in worker for gpu in rank)
     for gpu, count in users.items():
         if count > 1:
@@ -73,10 +73,6 @@ def deal(names: Sequence[str], workers: Sequence[int], each: int) -> list[list[l
 
 def take_gpus(engine: EngineSettings, place: int, neighbours: int) -> None:
     """For one of the ranks that another launcher started here, all with the same environment."""
-    if engine.device == "cuda" and neighbours > 1:
-        (ranks,) = deal(gpus.visible(), [neighbours], _gpus_of_a_rank(engine))
+    if engine.device == "cuda" and neighbours * engine.tp > 1:
+        (ranks,) = deal(gpus.visible(), [neighbours], engine.tp)
         os.environ[gpus.VISIBLE] = ",".join(ranks[place])
-
-
-def _gpus_of_a_rank(engine: EngineSettings) -> int:
-    return 1

@@ -37,7 +37,7 @@ def worker_specs(
     ports = [reserved.enter_context(reserve_port(common.host, p)).getsockname()[1] for p in wanted]
     addresses = [join_address(_WILDCARDS.get(common.host, common.host), port) for port in ports]
     # Ranks compute at the same moments, so they cannot lend each other cores.
-    threads, specs = max(limits.usable_cores() // group.ep, 1), {}
+    threads, specs = max(limits.usable_cores() // (group.ep * portions[0].engine.tp), 1), {}
     for rank, (address, port, portion) in enumerate(zip(addresses, ports, portions, strict=True)):
         own = replace(common, port=port, max_model_len=portion.max_model_len)
         engine = replace(portion.engine, threads=portion.engine.threads or threads)

@@ -36,8 +36,7 @@ def run(
         supervise_ranks(role, common, engine, group, liveness, [security, *(decode or ())])
         return
     engine = gpus.settle_device(engine)
-    if seat:
-        take_gpus(engine, seat.place, seat.neighbours)
+    take_gpus(engine, *((seat.place, seat.neighbours) if seat else (0, 1)))
     if seat and not seat.leads_host:
         common, liveness = replace(common, port=0), replace(liveness, probe_port=None)
     from ..worker.server import run_worker

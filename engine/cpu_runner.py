@@ -64,7 +64,7 @@ class CpuRunner(Runner):
             self.cache[target] = self.cache[source]
         results = [Result() for _ in plan.chunks]
         wanted = list(wanted_rows(plan.chunks))
-        schedule(self._fill_inputs(plan.chunks), not wanted)
+        schedule(self._fill_inputs(plan.chunks), plan.kv_only)
         if not self.samples:
             return results
         all_logits = self._logits_of([row for row, _, _ in wanted])

@@ -26,7 +26,9 @@ class Runner(ABC):
     def __init__(self, model: Decoder, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
         self.shares: list[Share] = []
-        self.samples = True  # otherwise it runs the same layers, and its results are blank
+        self.samples = (
+            model.shard.leads
+        )  # otherwise it runs the same layers, and its results are blank
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
         """Raises MemoryError."""

@@ -78,6 +78,11 @@ class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page; go first
     chunks: list[Chunk] = field(default_factory=list)
 
+    @property
+    def kv_only(self) -> bool:
+        """Whether nothing reads the final states."""
+        return not any(chunk.draw or chunk.targets for chunk in self.chunks)
+
     def work(self) -> Work:
         work = Work()
         for chunk in self.chunks:

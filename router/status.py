@@ -1,6 +1,7 @@
 """What /status says of each worker."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..wire import worker_pb2 as pb
@@ -34,7 +35,7 @@ async def worker_statuses(cluster: Cluster) -> list[dict[str, Any]]:
     # A slow worker keeps its last report; its link decides when it is lost.
     refreshes = (link.refresh(_REFRESH_SECONDS) for link in cluster.links if link.connected)
     await asyncio.gather(*refreshes, return_exceptions=True)
-    return [_entry(*condition) for condition in conditions(cluster)]
+    return [entry for condition in conditions(cluster) for entry in _entries(condition)]
 
 
 def conditions(cluster: Cluster) -> list[Condition]:
@@ -58,6 +59,14 @@ def _condition(cluster: Cluster, link: Link) -> tuple[str, str]:
     return link.state, link.problem
 
 
+def _entries(condition: Condition) -> Iterator[dict[str, Any]]:
+    """Tensor-parallel ranks share their first rank's pages and counters."""
+    yield (first := _entry(*condition))
+    for shard, follower in enumerate(condition.report.followers, 1):
+        own = {"id": f"{first['id']}.{shard}", "shard": shard, "pid": follower.pid}
+        yield first | own | {"weight_bytes": follower.weight_bytes}
+
+
 def _entry(role: str, address: str, state: str, problem: str, report: pb.Report) -> dict[str, Any]:
     roster = report.roster
     return {
@@ -70,6 +79,7 @@ def _entry(role: str, address: str, state: str, problem: str, report: pb.Report)
         "backend": report.backend or None,
         "group": roster.group or None,
         "rank": next((member.rank for member in roster.members if member.id == report.id), None),
+        "shard": 0,
         "epoch": roster.epoch if roster.group else None,
         "weight_bytes": report.weight_bytes,
         "max_model_len": report.max_model_len,

@@ -1,6 +1,7 @@
 """Both ends of the Worker service in worker.proto, with types."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
@@ -186,11 +187,17 @@ class _Guard(grpc.GenericRpcHandler):
 
 
 def new_server(handlers: Handlers) -> grpc.aio.Server:
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
     # With port reuse, gRPC's default, two workers could share a port without either noticing.
     server = grpc.aio.server(options=[*_MESSAGE_LIMIT, ("grpc.so_reuseport", 0)])
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     server.add_generic_rpc_handlers([_Guard(_credentials), service])
     return server
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a caller hangs up just as its call's status is being sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def bind(server: grpc.aio.Server, address: str) -> int:

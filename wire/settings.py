@@ -47,6 +47,7 @@ class EngineSettings:
         "The size of each worker's KV pool. Default: what fits; on a CPU, up to 2 GiB.",
         min=16,
     )
+    tp: int = _flag(1, "Tensor-parallel ranks in each worker, all on one host.", min=1, max=64)
     gpu_memory_utilization: float = _flag(
         0.9, "The share of a GPU's memory to use. `serve` divides it among workers.", min=0, max=1
     )

@@ -24,20 +24,22 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class KvFormat(_message.Message):
-    __slots__ = ("weights", "dtype", "kv_cache_dtype", "page_tokens", "page_bytes", "layout")
+    __slots__ = ("tp", "weights", "dtype", "kv_cache_dtype", "page_tokens", "page_bytes", "layout")
+    TP_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    tp: int
     weights: str
     dtype: str
     kv_cache_dtype: str
     page_tokens: int
     page_bytes: int
     layout: str
-    def __init__(self, weights: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., layout: _Optional[str] = ...) -> None: ...
+    def __init__(self, tp: _Optional[int] = ..., weights: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., layout: _Optional[str] = ...) -> None: ...
 
 class KvUsage(_message.Message):
     __slots__ = ("total", "free", "in_use", "cached", "pinned", "held")
@@ -56,7 +58,7 @@ class KvUsage(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes", "group_size", "bytes_pulled", "pull_seconds", "step_seconds", "step_error_seconds")
+    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes", "group_size", "bytes_pulled", "pull_seconds", "step_seconds", "step_error_seconds", "followers")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +86,7 @@ class Report(_message.Message):
     PULL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_ERROR_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -111,7 +114,16 @@ class Report(_message.Message):
     pull_seconds: Histogram
     step_seconds: Histogram
     step_error_seconds: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., group_size: _Optional[int] = ..., bytes_pulled: _Optional[int] = ..., pull_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_error_seconds: _Optional[float] = ...) -> None: ...
+    followers: _containers.RepeatedCompositeFieldContainer[Follower]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., group_size: _Optional[int] = ..., bytes_pulled: _Optional[int] = ..., pull_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_error_seconds: _Optional[float] = ..., followers: _Optional[_Iterable[_Union[Follower, _Mapping]]] = ...) -> None: ...
+
+class Follower(_message.Message):
+    __slots__ = ("pid", "weight_bytes")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    weight_bytes: int
+    def __init__(self, pid: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class Histogram(_message.Message):
     __slots__ = ("bounds", "counts", "sum")
@@ -424,13 +436,13 @@ class Source(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., on_gpu: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("source", "pages", "cached_tokens", "tokens")
-    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("sources", "pages", "cached_tokens", "tokens")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    source: Source
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
     tokens: int
-    def __init__(self, source: _Optional[_Union[Source, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...

@@ -20,6 +20,7 @@ from ..engine.runner import Runner
 from ..kvtransfer.pages import HostPages, Pages
 from ..wire import worker_pb2 as pb
 from ..wire.checkpoint import Checkpoint
+from ..wire.errors import StartupError
 from ..wire.pages import PAGE_TOKENS
 from ..wire.settings import EngineSettings
 from . import limits, sizing
@@ -58,7 +59,7 @@ class Cpu:
         )
 
     def start(self, model: Decoder, kernels: Kernels, kv_dtype: torch.dtype) -> Started:
-        settings, size = self._settings, self._size
+        settings, size = self._settings, _agreed(self._size, model, kernels)
         runner = CpuRunner(
             model,
             kernels,
@@ -101,7 +102,9 @@ class Gpu:
         )
         _hold_home_share(runner, self._seat)
         exchanges = Exchanges(runner, self._seat.size) if self._seat.size > 1 else None
-        size = self._measure(runner, exchanges)
+        if model.shard.least(kernels.capturable, self.place) != kernels.capturable:
+            raise StartupError("the shards have fallen back to different kernels")
+        size = _agreed(self._measure(runner, exchanges), model, kernels)
         runner.allocate(size.kv_tokens // PAGE_TOKENS)
         rehearse(runner, _COSTLIEST)
         graphs, seconds = len(runner.buckets.sizes), time.monotonic() - began
@@ -126,6 +129,12 @@ class Gpu:
             page_bytes=runner.cache[0].nbytes,
             takeover=takeover,
         )
+
+
+def _agreed(size: sizing.Size, model: Decoder, kernels: Kernels) -> sizing.Size:
+    """The shards of a worker have the same pages, so the one with least memory decides."""
+    pages = model.shard.least(size.kv_tokens // PAGE_TOKENS, kernels.device)
+    return sizing.Size(pages * PAGE_TOKENS, min(size.max_model_len, pages * PAGE_TOKENS))
 
 
 def _hold_home_share(runner: Runner, seat: Seat) -> None:

@@ -50,11 +50,11 @@ async def lend(
     worker: Worker, context: rpc.LeaseContext, pages: list[int], tokens: int, cached_tokens: int
 ) -> None:
     """The pages are held before this first yields."""
-    source = worker.transport.source
-    grant = pb.Grant(source=source, pages=pages, tokens=tokens, cached_tokens=cached_tokens)
+    sources = worker.transfers.sources
+    grant = pb.Grant(sources=sources, pages=pages, tokens=tokens, cached_tokens=cached_tokens)
     worker.steps.hold(pages)
     try:
-        with worker.transport.serving():
+        async with worker.transfers.serving():
             await lease.lend(context, grant)
     finally:
         worker.steps.unhold(pages)

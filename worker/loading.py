@@ -10,6 +10,8 @@ from ..engine.kernels.backends import load_kernels
 from ..engine.kernels.interface import Duty, Kernels
 from ..engine.models.decoder import Decoder
 from ..engine.models.families import read_spec
+from ..engine.models.shard import UNSHARDED, Shard
+from ..engine.models.spec import shard_spec
 from ..engine.models.weights import Weights
 from ..engine.runner import Runner
 from ..kvtransfer.pages import Pages
@@ -38,7 +40,10 @@ class Engine:
 
 
 def load_engine(
-    common: CommonSettings, settings: EngineSettings, seat: Seat | None = None
+    common: CommonSettings,
+    settings: EngineSettings,
+    seat: Seat | None = None,
+    shard: Shard = UNSHARDED,
 ) -> Engine:
     checkpoint = Checkpoint.find(common.model)
     spec = read_spec(checkpoint)
@@ -47,14 +52,16 @@ def load_engine(
         settings = gpus.settle_device(settings)
     kind = Gpu if settings.device == "cuda" else Cpu
     hardware = kind(checkpoint, spec, settings, common.max_model_len, seat)
-    threads = settings.threads or max(limits.usable_cores() // seat.neighbours, 1)
+    threads = settings.threads or max(limits.usable_cores() // (seat.neighbours * settings.tp), 1)
     weights = Weights(checkpoint, settings.dtype)
     dtype = str(weights.dtype).removeprefix("torch.")
     kv_dtype = sizing.kv_cache_dtype(settings, dtype)
-    duty = Duty(spec, weights.dtype, getattr(torch, kv_dtype), hardware.place)
+    duty = Duty(
+        shard_spec(spec, settings.tp), weights.dtype, getattr(torch, kv_dtype), hardware.place
+    )
     try:
         kernels = load_kernels(settings.backend, threads, duty)
-        started = hardware.start(Decoder(spec, kernels, weights), kernels, duty.kv_dtype)
+        started = hardware.start(Decoder(spec, kernels, weights, shard), kernels, duty.kv_dtype)
     except (MemoryError, torch.OutOfMemoryError) as error:
         cause = ". ".join(str(error).split(". ")[:3])  # torch goes on about its allocator
         raise StartupError(f"not enough memory to load {common.model}: {cause}") from error
@@ -64,6 +71,7 @@ def load_engine(
         kv_cache_dtype=kv_dtype,
         page_tokens=PAGE_TOKENS,
         page_bytes=started.pages.page_bytes,
+        tp=settings.tp,
         layout=kernels.layout(spec),
     )
     return Engine(

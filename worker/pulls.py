@@ -6,12 +6,12 @@ import time
 from ..engine.request import Request, State
 from ..kvtransfer import lease
 from ..kvtransfer.agent import TransferError
-from ..kvtransfer.transport import Transport
 from ..wire import worker_pb2 as pb
 from ..wire.log_fields import about
 from ..wire.metrics import new_histogram, observe, seconds_bounds
 from ..wire.pages import PAGE_TOKENS, pages_for
 from ..wire.rpc import WorkerClient
+from .shards.transfers import Transfers
 from .step_loop import StepLoop
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,10 @@ _MAX_CONNECTIONS = 1024
 
 
 class Puller:
-    def __init__(self, transport: Transport, steps: StepLoop, kv_format: pb.KvFormat) -> None:
+    def __init__(self, transfers: Transfers, steps: StepLoop, kv_format: pb.KvFormat) -> None:
         self.tokens_pulled = self.bytes_pulled = self.failures = 0
         self.read_seconds = new_histogram(seconds_bounds(0.0005, 10))
-        self._transport, self._steps, self._format = transport, steps, kv_format
+        self._transfers, self._steps, self._format = transfers, steps, kv_format
         self._clients: dict[str, WorkerClient] = {}  # least recently used first
 
     async def fill(
@@ -71,7 +71,7 @@ class Puller:
                 raise TransferError("the grant does not match what was asked for")
             if targets:
                 start = time.monotonic()
-                await self._transport.pull(grant.source, list(grant.pages), targets)
+                await self._transfers.pull(grant.sources, list(grant.pages), targets)
                 seconds = time.monotonic() - start
                 self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, seconds)
                 observe(self.read_seconds, seconds)

@@ -13,9 +13,10 @@ from ..wire.addresses import is_loopback, join_address, listen
 from ..wire.liveness import LivenessSettings
 from ..wire.settings import CommonSettings, EngineSettings
 from .group.seat import Seat
-from .loading import Engine, load_engine
+from .loading import Engine
 from .probes import serve_probes
 from .scrapes import Scrapes
+from .shards.team import start_team
 from .updates import send_updates
 from .worker import Worker
 
@@ -43,8 +44,8 @@ async def run_worker(
         probes = listen(common.host, liveness.probe_port, "--probe-port")
         serve_probes(probes, lambda: worker.phase if worker else pb.STARTING, scrapes.answer)
         log.info("probes are at http://%s", join_address(common.host, probes.getsockname()[1]))
-    engine = load_engine(common, settings, seat)
-    loaded = Worker(role, engine, is_loopback(common.host), liveness.stall_seconds, seat)
+    team = await start_team(common, settings, seat)
+    loaded = Worker(role, team, is_loopback(common.host), liveness.stall_seconds, seat)
     if scrapes:
         scrapes.follow(loaded)
     shared = rpc.describe_handler(loaded.report) | rpc.watch_handler(partial(send_updates, loaded))
@@ -59,12 +60,12 @@ async def run_worker(
     worker = loaded
     drain = partial(rank.drain, worker.drain) if rank else worker.drain.finished
     drained = asyncio.create_task(drain(common.drain_seconds))
-    duties = [worker.steps.run(), worker.watchdog.run(on_stalled)]
+    duties = [worker.steps.run(), worker.watchdog.run(on_stalled), team.watch()]
     duties += (
         [rank.run(worker.steps, common.host, port, partial(on_listening, address))] if rank else []
     )
     _handle_signals(worker, stop=drained.cancel)
-    log.info("%s listens on %s: %s", worker.id, address, _summary(engine))
+    log.info("%s listens on %s: %s", worker.id, address, _summary(team.engine))
     if not rank:  # a rank says so when its group has formed
         on_listening(address)
     tasks = [drained, *map(asyncio.create_task, duties)]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..engine.models.spec import ModelSpec
+from ..engine.models.spec import ModelSpec, shard_spec
 from ..wire.checkpoint import Checkpoint
 from ..wire.errors import StartupError
 from ..wire.pages import PAGE_TOKENS, pages_for
@@ -49,8 +49,9 @@ def fit(
     ranks: Sequence[int],
     memory: int,
 ) -> Size:
-    """The one size for processes that share `memory` bytes. `ranks` has each one's --ep."""
+    """The one size for ranks that share `memory` bytes. `ranks` has each one's --ep."""
     check(checkpoint.name, spec, settings, max_model_len, max(ranks))
+    spec, ranks = shard_spec(spec, settings.tp), [*ranks] * settings.tp
     context = spec.rope.context_length
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
     workers = len(ranks)
@@ -135,6 +136,9 @@ def check(
     model: str, spec: ModelSpec, settings: EngineSettings, max_model_len: int | None, ranks: int
 ) -> None:
     """Refuse what no amount of memory would allow."""
+    if ranks > 1 and settings.tp > 1:
+        raise StartupError("--ep and --tp cannot be combined; give a worker one or the other")
+    shard_spec(spec, settings.tp)
     if ranks > max(spec.experts, 1):
         raise StartupError(
             f"--ep {ranks} needs at least {ranks} experts, and {model} has {spec.experts or 'none'}"

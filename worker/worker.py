@@ -16,8 +16,9 @@ from .drain import Drain
 from .executor import Executor
 from .group.rank import Rank
 from .group.seat import Seat
-from .loading import Engine
 from .pulls import Puller
+from .shards.team import Team
+from .shards.transfers import Transfers
 from .step_loop import StepLoop
 from .watchdog import Watchdog
 
@@ -26,12 +27,13 @@ _MAX_WAITING = 8192
 
 class Worker:
     def __init__(
-        self, role: str, engine: Engine, loopback: bool, stall_seconds: float, seat: Seat | None
+        self, role: str, team: Team, loopback: bool, stall_seconds: float, seat: Seat | None
     ) -> None:
         # NIXL refuses a restarted peer under its old name, and its pages are gone anyway.
         self.id = f"{role}-{secrets.token_hex(4)}"
         self.role = role
-        self.engine = engine
+        self.engine = engine = team.engine
+        self._followers = team.report()
         self.pins = pb.Pins()  # kept up by the decode service
         fit = CostFit(engine.settings, engine.format.page_bytes // engine.format.page_tokens)
         fit.calibrate(engine.runner.execute, engine.max_model_len, engine.vocabulary)
@@ -39,8 +41,9 @@ class Worker:
         self._group_size = seat.size if seat else 1
         executor = self.rank or Executor(engine.runner)
         self.steps = StepLoop(executor, fit, len(engine.pages), engine.settings)
-        self.transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
-        self.puller = Puller(self.transport, self.steps, engine.format)
+        transport = Transport(Agent(self.id, engine.pages, loopback), engine.pages, self.steps)
+        self.transfers = Transfers(transport, team, self.steps)
+        self.puller = Puller(self.transfers, self.steps, engine.format)
         self.watchdog = Watchdog(self.steps, stall_seconds)
         self.drain = Drain()
         self.drain.wait_for("requests and leases", lambda: self.steps.busy)
@@ -93,6 +96,7 @@ class Worker:
             load=self._load(),
             costs=self.steps.fit.costs,
             pins=self.pins,
+            followers=self._followers,
             phase=self.phase,
             weight_bytes=self.engine.runner.model.weight_bytes,
             roster=self.rank.own.roster if self.rank and self.rank.own.roster.epoch else None,

@@ -146,7 +146,7 @@ class CudaRunner(Runner):
         if any(chunk.follows is not None for chunk in chunks):
             self._inputs.take_drawn(rows)
         self.decoding = all(len(chunk.tokens) <= 1 for chunk in chunks)
-        return schedule(rows, not any(chunk.draw or chunk.targets for chunk in chunks))
+        return schedule(rows, plan.kv_only)
 
     def _launch_head(self, plan: Plan) -> Callable[[], list[Result]]:
         residual, drawn = self._activations.residual, self._inputs.drawn

@@ -11,8 +11,8 @@ from .latent_attention import LatentAttention
 from .layers import Attention, FeedForward
 from .loader import Loader
 from .mixture import Experts, Share
-from .shard import UNSHARDED, Shard, shard_spec
-from .spec import ModelSpec
+from .shard import UNSHARDED, Shard
+from .spec import ModelSpec, shard_spec
 from .weights import EMBEDDINGS, Weights
 
 
@@ -21,7 +21,7 @@ class Decoder:
         self, whole: ModelSpec, kernels: Kernels, weights: Weights, shard: Shard = UNSHARDED
     ) -> None:
         self.spec = spec = shard_spec(whole, shard.cut.count)
-        self._kernels, self._shard = kernels, shard
+        self._kernels, self.shard = kernels, shard
         load = Loader(spec, kernels, weights, shard, shard.kv_cut(whole))
         if shard.leads:
             # The largest tensors go first, while there is room for a second copy of them.
@@ -74,8 +74,8 @@ class Decoder:
     def advance(self, x: Activations, batch: Batch, layers: range, kv_only: bool) -> None:
         """All that a stretch does but its experts."""
         if layers.start == 0:
-            with self._shard.adding(self._kernels, x.residual):
-                if self._shard.leads:
+            with self.shard.adding(self._kernels, x.residual):
+                if self.shard.leads:
                     scale = self.spec.embedding_scale
                     self._kernels.embed(x.residual, batch.ids, self._embeddings, scale)
         for index in layers:
@@ -83,7 +83,7 @@ class Decoder:
             attention.store(x, batch)
             if kv_only and index == len(self._layers) - 1:
                 break
-            with self._shard.adding(self._kernels, x.residual):
+            with self.shard.adding(self._kernels, x.residual):
                 attention.attend(x, batch)
             if isinstance(block, FeedForward):
                 block(x)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from .spec import Config
 
 SCALES_SUFFIX = "_scale_inv"
@@ -16,14 +14,6 @@ class Blocks:
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return *shape[:-2], -(-shape[-2] // self.rows), -(-shape[-1] // self.columns)
-
-    def widen(
-        self, part: torch.Tensor, scales: torch.Tensor, rows: range, columns: range
-    ) -> torch.Tensor:
-        """`part` is these rows and columns of a matrix, and `scales` has all of its blocks."""
-        down = torch.arange(rows.start, rows.stop) // self.rows
-        across = torch.arange(columns.start, columns.stop) // self.columns
-        return part.float().mul_(scales.float()[:, across][down])
 
 
 def read_blocks(config: Config) -> Blocks | None:

@@ -6,12 +6,11 @@ and the head, so the others need no token ids and make no logits.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from ...wire.errors import StartupError
 from ..kernels.interface import Kernels
 from .spec import ModelSpec
 
@@ -46,6 +45,15 @@ class Shard:
         count = min(self.cut.count, whole.kv_heads)
         return Cut(self.cut.index * count // self.cut.count, count)
 
+    def least(self, value: int, device: torch.device) -> int:
+        """Of all the shards' values. It waits for them."""
+        if not self.all_reduce:
+            return value
+        values = torch.zeros(self.cut.count, dtype=torch.int64, device=device)
+        values[self.cut.index] = value
+        self.all_reduce(values)
+        return int(values.min())
+
     @contextmanager
     def adding(self, kernels: Kernels, residual: torch.Tensor) -> Iterator[None]:
         """Around kernels that add this shard's part to the residual stream, and do not read it."""
@@ -57,19 +65,3 @@ class Shard:
 
 
 UNSHARDED = Shard()
-
-
-def shard_spec(whole: ModelSpec, shards: int) -> ModelSpec:
-    def part(size: int, what: str) -> int:
-        if size % shards:
-            raise StartupError(f"--tp {shards} does not divide the model's {size} {what}")
-        return size // shards
-
-    heads = part(whole.heads, "attention heads")
-    shared_kv = whole.latent or shards % whole.kv_heads == 0
-    kv_heads = 1 if shared_kv and shards > 1 else part(whole.kv_heads, "KV heads")
-    spec = replace(whole, heads=heads, kv_heads=kv_heads, inner=part(whole.inner, "inner values"))
-    if mixture := whole.mixture:
-        inner = part(mixture.inner, "inner values in an expert")
-        mixture = replace(mixture, inner=inner, shared_inner=mixture.shared_inner // shards)
-    return replace(spec, mixture=mixture)

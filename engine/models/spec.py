@@ -1,6 +1,6 @@
 """A model's shape, and a checked view of the config.json that it is read from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from ...wire.errors import StartupError
@@ -154,3 +154,21 @@ class ModelSpec:
             + self.width * (latent.rank + self.head_dim + self.heads * latent.value_dim)
             + latent.rank * self.heads * (latent.plain_dim + latent.value_dim)
         )
+
+
+def shard_spec(whole: ModelSpec, shards: int) -> ModelSpec:
+    """What each of a worker's tensor-parallel shards has."""
+
+    def part(size: int, what: str) -> int:
+        if size % shards:
+            raise StartupError(f"--tp {shards} does not divide the model's {size} {what}")
+        return size // shards
+
+    heads = part(whole.heads, "attention heads")
+    shared_kv = whole.latent or shards % whole.kv_heads == 0
+    kv_heads = 1 if shared_kv and shards > 1 else part(whole.kv_heads, "KV heads")
+    spec = replace(whole, heads=heads, kv_heads=kv_heads, inner=part(whole.inner, "inner values"))
+    if mixture := whole.mixture:
+        inner = part(mixture.inner, "inner values in an expert")
+        mixture = replace(mixture, inner=inner, shared_inner=mixture.shared_inner // shards)
+    return replace(spec, mixture=mixture)

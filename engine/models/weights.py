@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
-from .quantization import SCALES_SUFFIX, read_blocks
+from .quantization import SCALES_SUFFIX, Blocks, read_blocks
 from .spec import Config
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -78,7 +78,7 @@ class Weights:
         if self._blocks and part.dtype == torch.float8_e4m3fn:
             *_, height, width = self._blocks.scales_shape(shape)
             scales = self._read(name + SCALES_SUFFIX, index * height * width, height, width)
-            part = self._blocks.widen(part, scales, down, across)
+            part = _widen(part, scales, self._blocks, down, across)
         return part.to(self.dtype).contiguous()
 
     def vector(self, name: str, size: int) -> torch.Tensor:
@@ -149,6 +149,15 @@ class Weights:
                 raise StartupError(f"cannot read {extent.file.name}: it is cut short")
             rest, offset = rest[count:], offset + count
         return part
+
+
+def _widen(
+    part: torch.Tensor, scales: torch.Tensor, blocks: Blocks, rows: range, columns: range
+) -> torch.Tensor:
+    """`part` is these rows and columns of a matrix, and `scales` has all of its blocks."""
+    down = torch.arange(rows.start, rows.stop) // blocks.rows
+    across = torch.arange(columns.start, columns.stop) // blocks.columns
+    return part.float().mul_(scales.float()[:, across][down])
 
 
 def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:

@@ -89,9 +89,10 @@ class Tokenizer:
         """Tokenizes little more than `most` tokens of the text. False does not say that it fits."""
         if len(text) <= min(_SUSPECT_CHARACTERS * most, _MOST_UNCOUNTED):
             return False
-        count = 0
+        # An added token that is cut falls apart, into its bytes at worst.
+        count, cut = 0, _CUT_TOKENS + max((len(token.encode()) for token in self.added), default=0)
         for start in range(0, len(text), _SLICE_CHARACTERS):
-            count += len(self.encode(text[start : start + _SLICE_CHARACTERS])) - _CUT_TOKENS
+            count += len(self.encode(text[start : start + _SLICE_CHARACTERS])) - cut
             if count > most:
                 return True
         return False

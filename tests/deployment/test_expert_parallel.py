@@ -138,7 +138,7 @@ def test_a_group_waits_for_nobody_and_sleeps_when_idle(stack, tiny_model, worker
     prefill = stack.enter_context(worker("prefill"))
     group = Group(stack, "decode", tiny_model, 2, "--overlap=on")
     api = front(
-        stack, tiny_model, group.address, 2, f"--prefill-at={prefill.address}", "--routing=pd"
+        stack, tiny_model, group.address, 3, f"--prefill-at={prefill.address}", "--routing=pd"
     )
     wait_until(lambda: api.workers("prefill")[0]["state"] == "ready", "the prefill worker")
     first, second = random_tokens(40, 1), random_tokens(40, 2)

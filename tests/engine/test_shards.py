@@ -1,0 +1,49 @@
+"""Every kind of layer, cut into shards that each run on a thread."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.engine.test_families import CASES
+from tests.experts.test_lockstep import logprobs, prompt
+from tests.support.checkpoints import write_fp8, write_random
+from warmturn.engine.models.shard import Cut
+from warmturn.wire.settings import CommonSettings, EngineSettings
+from warmturn.worker.loading import load_engine
+from warmturn.worker.shards.collectives import connect
+from warmturn.worker.shards.steps import LeadingRunner, follow
+
+SIZES = {"intermediate_size": 108, "moe_intermediate_size": 24}
+
+
+@pytest.mark.parametrize(
+    ("case", "shards", "backend", "fp8"),
+    [
+        ("llama, biases, fp16", 2, "cpu", False),
+        ("llama, tied, fp32", 6, "cpu", False),  # three shards have each KV head
+        ("qwen3_moe, some dense layers", 2, "reference", False),
+        ("granitemoe", 2, "cpu", True),  # a cut falls inside a block
+        ("deepseek_v2, groups, biases", 2, "cpu", False),
+        ("deepseek_v3", 3, "cpu", True),
+    ],
+)
+def test_shards_give_the_logits_of_one(tmp_path, case, shards, backend, fp8):
+    family, settings = CASES[case]
+    folder = write_random(tmp_path / "model", family, **(settings | SIZES))
+    common = CommonSettings(model=str(write_fp8(folder, tmp_path / "fp8") if fp8 else folder))
+
+    def load(index, count):
+        own = EngineSettings(
+            backend=backend, kv_cache_dtype="float32", kv_tokens=64, threads=1, tp=count
+        )
+        shard = connect(str(tmp_path / f"store of {count}"), Cut(index, count), on_gpu=False)
+        return load_engine(common, own, shard=shard).runner
+
+    with ThreadPoolExecutor(shards) as threads:
+        first, *others = threads.map(load, range(shards), [shards] * shards)
+        leader = LeadingRunner(
+            first, lambda step: [threads.submit(follow, o, step) for o in others]
+        )
+        found = logprobs(leader.execute(prompt(40)))
+    np.testing.assert_allclose(found, logprobs(load(0, 1).execute(prompt(40))), atol=1e-4, rtol=0)

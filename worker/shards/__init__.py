@@ -1,0 +1,1 @@
+"""Tensor parallelism: a worker whose first process leads the others through every step."""
