@@ -1,15 +1,12 @@
 """Installs the chart and runs its pods, each with its own address, as processes."""
 
-import json
 import random
 import shutil
-import threading
-import urllib.request
-from collections import Counter
 
 import pytest
 
 from tests.chaos.load import write_conversations
+from tests.cluster.load import Load
 from tests.cluster.network_policies import admits
 from tests.cluster.release import COMPONENT, EXAMPLES
 from tests.support.servers import Api
@@ -23,7 +20,6 @@ SMALL = {
     "prefill": QUICK,
     "decode": QUICK | {"replicas": 1},
 }
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @pytest.fixture(scope="module")
@@ -38,58 +34,6 @@ def running(network, release, tiny_model, tmp_path):
     release.kubelet.networks[release.namespace] = network
     network.directories[:] = [release.kubelet.addresses]
     return release
-
-
-class Load:
-    """Conversations through the Service, each answer checked against that of a lone engine."""
-
-    def __init__(self, release, conversations):
-        self.answers, self.failures = Counter(), []  # by the decode worker that began them
-        self._release, self._conversations = release, conversations
-        self._headers = {"authorization": f"Bearer {release.secret('api-key')}"}
-        self._stopping = threading.Event()
-        self._threads = [threading.Thread(target=self._converse, args=[n]) for n in range(4)]
-
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *exception):
-        self._stopping.set()
-        for thread in self._threads:
-            thread.join()
-        print(f"{self.answers.total()} right answers, and {len(self.failures)} failures")
-        assert not self.failures
-
-    def wait_for(self, workers):
-        """Until each of these has given some more answers."""
-        before = self.answers.copy()
-        self._release.wait(
-            lambda: self.failures or all(self.answers[x] >= before[x] + 3 for x in workers),
-            "answers",
-        )
-        assert not self.failures
-
-    def _converse(self, seed):
-        chance = random.Random(seed)
-        while not self._stopping.is_set() and not self.failures:
-            salt = str(chance.random())
-            for turn in chance.choice(self._conversations):
-                try:
-                    self.answers[self._ask(turn, salt, chance)] += 1
-                except Exception as error:
-                    self.failures.append(repr(error))
-
-    def _ask(self, turn, salt, chance):
-        body = {"prompt": turn.prompt, "cache_salt": salt, "stream": True, "temperature": 0}
-        body |= {"ignore_eos": True, "return_token_ids": True} | turn.sampling
-        url = f"http://{chance.choice(self._release.addresses())}:8000/v1/completions"
-        request = urllib.request.Request(url, json.dumps(body).encode(), self._headers)
-        with DIRECT.open(request, timeout=120) as response:
-            events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
-        assert [x for event in events for x in event["choices"][0]["token_ids"]] == turn.answer
-        return response.headers["x-warmturn-decode"]
 
 
 def connect(release):
@@ -115,6 +59,11 @@ def ids(workers):
     return {worker["id"] for worker in workers}
 
 
+def budget(release, role):
+    status = release.kubernetes.get("poddisruptionbudgets", release.namespace, f"warmturn-{role}")
+    return status["status"]["currentHealthy"], status["status"]["disruptionsAllowed"]
+
+
 def check_network_policies(release):
     """They admit every connection that the pods have made, and no stranger's to a worker."""
     policies, runs = release.list("networkpolicies"), [x for x in release.runs() if x.ready]
@@ -124,7 +73,8 @@ def check_network_policies(release):
             if caller := by_address.get(address):
                 assert admits(policies, run.labels, port, caller.labels)
                 assert not admits(policies, run.labels, port, {"app": "stranger"})
-                seen.add((caller.labels[COMPONENT], run.labels[COMPONENT], port == 8100))
+                kind = "grpc" if port == 8100 else "other"
+                seen.add((caller.labels[COMPONENT], run.labels[COMPONENT], kind))
     return seen
 
 
@@ -145,26 +95,30 @@ def test_a_release_serves_while_it_scales_and_its_router_is_replaced(running, co
         held = reply["usage"]["prompt_tokens"]
     assert api.total("tokens_pulled", "decode") > 0
     assert api.total("pulls_failed") == 0
-    # NIXL's connection is the one that is not to the gRPC port.
-    assert {("router", "decode", True), ("decode", "prefill", True)} < check_network_policies(
-        running
-    )
+    seen = check_network_policies(running)
+    assert {("router", "decode", "grpc"), ("decode", "prefill", "grpc")} <= seen
+    assert {("decode", "prefill", "other"), ("prefill", "decode", "other")} & seen  # NIXL's
 
     running.helm("test", running.name)
     assert f"{min(first)} answered" in running.runs("test")[0].container.log
 
     with Load(running, conversations) as load:
         running.upgrade(*values, {"decode": {"replicas": 2}})
-        load.wait_for(ids(ready(running, api, "decode", 2)))
-        running.upgrade(*values)
-        load.wait_for(ids(ready(running, api, "decode", 1)))
+        both = ids(ready(running, api, "decode", 2))
+        running.wait(lambda: budget(running, "decode") == (2, 1), "the disruption budget")
+        with load.unbroken():
+            load.wait_for(both)
+            running.upgrade(*values)
+            load.wait_for(ids(ready(running, api, "decode", 1)))
         (left,) = (run for run in running.runs("decode") if run.deleted.is_set())
         assert (left.container.exit_code, "drained" in left.container.log) == (0, True)
         assert api.json("/status")["resumed_streams"] == 0
 
         (old,) = running.runs("router")
         running.upgrade(*values, {"router": {"config": {"served-model-name": "renamed"}}})
-        running.wait(lambda: not old.is_alive(), "the old router to go")
+        running.wait(old.deleted.is_set, "the new router")
+        with load.unbroken():
+            running.wait(lambda: not old.is_alive(), "the old router to go")
         assert old.container.exit_code == 0
         api = connect(running)
         assert api.model == "renamed"
@@ -174,26 +128,25 @@ def test_a_release_serves_while_it_scales_and_its_router_is_replaced(running, co
 
 
 def test_a_group_outlives_the_pod_of_its_first_rank(running, conversations):
-    timeouts = {"config": {"ep-timeout": 3, "worker-timeout-seconds": 3}}
-    running.install(
-        EXAMPLES["cpu"], SMALL, timeouts, {"prefill": {"replicas": 0}, "decode": {"groupSize": 3}}
-    )
+    group = {"prefill": {"replicas": 0}, "decode": {"groupSize": 3}}
+    running.install(EXAMPLES["cpu"], SMALL, group)
     api = connect(running)
     ranks = {worker["rank"]: worker for worker in ready(running, api, "decode", 3)}
     assert sorted(ranks) == [0, 1, 2]
-    assert ("decode", "decode", False) in check_network_policies(running)  # gloo's
+    assert ("decode", "decode", "other") in check_network_policies(running)  # gloo's
     (victim,) = (x for x in running.runs() if f"{x.host.address}:8100" == ranks[0]["address"])
     others = [run for run in running.runs() if run is not victim]
 
     with Load(running, conversations) as load:
-        load.wait_for(ids(ranks.values()))
-        with running.groups.paused:
+        with running.groups.paused, load.unbroken():
+            load.wait_for(ids(ranks.values()))
             victim.lose()
             survivors = ready(running, api, "decode", 2)
             assert ids(survivors) == ids([ranks[1], ranks[2]])
             load.wait_for(ids(survivors))
         whole = ready(running, api, "decode", 3)
-        load.wait_for(ids(whole))
+        with load.unbroken():
+            load.wait_for(ids(whole))
     assert {(x["group"], x["rank"]) for x in whole} == {(ranks[0]["group"], n) for n in range(3)}
     assert ids(survivors) < ids(whole)
     assert all(run.ready and not run.deleted.is_set() for run in others)
