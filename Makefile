@@ -10,8 +10,15 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
 
-test: lint cluster
+# `make test ARGS="tests/engine -x"` runs only those.
+ifdef ARGS
+test: lint
 	$(BIN)/pytest $(ARGS)
+else
+test: lint cluster
+	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m 'not alone' --numprocesses 2 --dist loadfile
+endif
 
 # The chart and the Compose file, against a real Kubernetes control plane. Where the system allows it
 # they get namespaces of their own, in which pods can run and from which nothing can be reached.

@@ -17,6 +17,8 @@ import pytest
 from tests.bench.scripted_server import delta, usage
 from warmturn.bench.dialogue import Dialogue
 
+pytestmark = pytest.mark.alone
+
 
 def close_to(seconds, result):
     stalls = 3 * (result.loop_lag_ms.max or 0) + result.send_lag_ms.max

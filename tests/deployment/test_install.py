@@ -17,8 +17,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def source(tmp_path):
+def source(tmp_path, monkeypatch):
     """The checkout without its build products."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     products = shutil.ignore_patterns(".*", "*.so", "__pycache__", "*.egg-info", "build", "dist")
     return shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=products)
 
@@ -37,6 +38,7 @@ def install(target, folder, env=None):
 def serves_with(python, model, folder):
     with serve(model, python=python, cwd=folder) as server:
         api = server.api()
+        assert "<title>Warmturn" in api.call("/")[2]
         answer = api.complete(random_tokens(40, seed=0))
         assert (answer["route"], len(answer["tokens"])) == ("remote", 12)
         for worker in api.workers():

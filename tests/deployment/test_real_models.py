@@ -119,6 +119,7 @@ def test_logprobs_after_a_remote_prefill(model, monkeypatch):
     assert max(errors["settled"]) < 0.05
 
 
+@pytest.mark.alone
 def test_default_routing_keeps_a_follow_up_and_sends_a_long_result_away_from_streams():
     def words(count, seed):
         return random.Random(seed).choices(range(1000, 20000), k=count)
