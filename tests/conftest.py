@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tests/gpu is for that
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 pytest.register_assert_rewrite("tests.support")
 

@@ -32,8 +32,13 @@ class GpuCollectives(Collectives):
         self._options.asyncOp = False  # so it runs on the current stream, and not on NCCL's own
         # The first call connects each pair of ranks. That blocks, and this thread can be left.
         with device.on(device.stream()):
-            self.all_to_all(*torch.zeros(2, size, device=device.place))
-            device.mark().synchronize()
+            buffers = torch.zeros(2, size, device=device.place)
+            try:
+                self.all_to_all(*buffers)
+                self.confirm(device.mark(), lambda: False)
+            except Exception:
+                self.close()
+                raise
 
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor) -> None:
         """Queue an exchange of equal parts. The caller keeps both tensors alive until it ends."""
@@ -54,7 +59,7 @@ class GpuCollectives(Collectives):
             if done:
                 break
             if time.monotonic() > deadline:
-                raise TimeoutError(f"a step's NCCL calls did not end in {LAYERS_SECONDS:g} s")
+                raise TimeoutError(f"NCCL's calls did not end in {LAYERS_SECONDS:g} s")
             time.sleep(_POLL_SECONDS)
         self.swap([0])
 

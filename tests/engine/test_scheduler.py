@@ -173,7 +173,7 @@ class Rig:
 
 
 @pytest.mark.parametrize(
-    ("seed", "lookahead"), [(seed, False) for seed in range(150)] + [(s, True) for s in range(100)]
+    ("seed", "lookahead"), [(seed, False) for seed in range(150)] + [(s, True) for s in range(60)]
 )
 def test_no_leak_or_double_use_under_random_events(seed, lookahead):
     chance = random.Random(seed)

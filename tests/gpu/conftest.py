@@ -5,8 +5,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.gpu.duties import DEVICE, INTERPRETED
-from warmturn.engine.kernels.cuda.backend import CudaKernels
+from tests.gpu.duties import DEVICE, HALF, INTERPRETED, duty
+from tests.gpu.rigs import Gpu, simulated
+from tests.simulated.device import SimulatedDevice
+from warmturn.engine.cuda.device import Device
 
 HAS_FLASHINFER = find_spec("flashinfer") is not None
 
@@ -37,6 +39,8 @@ def device():
 @pytest.fixture
 def triton_kernels(device):
     """Makes the backend for a duty, without FlashInfer."""
+    from warmturn.engine.kernels.cuda.backend import CudaKernels
+
     torch.manual_seed(0)
     return CudaKernels
 
@@ -44,6 +48,7 @@ def triton_kernels(device):
 @pytest.fixture
 def flashinfer_kernels(device, monkeypatch):
     from tests.gpu import flashinfer_on_cpu
+    from warmturn.engine.kernels.cuda.backend import CudaKernels
     from warmturn.engine.kernels.cuda.flashinfer_plans import FlashInfer
 
     if INTERPRETED:
@@ -60,3 +65,22 @@ def flashinfer_kernels(device, monkeypatch):
 @pytest.fixture(params=["triton", pytest.param("flashinfer", marks=pytest.mark.flashinfer)])
 def either_kernels(request):
     return request.getfixturevalue(f"{request.param}_kernels")
+
+
+@pytest.fixture
+def open_device(device):
+    return SimulatedDevice if INTERPRETED else Device
+
+
+@pytest.fixture(params=["32 bits"] if INTERPRETED else ["32 bits", "16 bits"])
+def gpu(request, device):
+    """For the runner's tests: in 32 bits on Triton, and in 16 on FlashInfer if it is there.
+
+    They have too many rows for the interpreter, so without a GPU they run on the reference.
+    """
+    if INTERPRETED:
+        return simulated()
+    dtype = torch.float32 if request.param == "32 bits" else HALF
+    backend = "flashinfer" if dtype == HALF and HAS_FLASHINFER else "triton"
+    make = request.getfixturevalue(f"{backend}_kernels")
+    return Gpu(Device, lambda _, spec: make(duty(spec, dtype)), dtype)

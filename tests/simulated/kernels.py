@@ -8,6 +8,7 @@ import torch
 from tests.simulated.streams import Misuse
 from tests.simulated.tensors import home
 from warmturn.engine.kernels.interface import PADDING, AttentionPlan, Batch, Kernels
+from warmturn.wire.pages import pages_for
 
 _KERNELS = Kernels.__abstractmethods__ - {"pack", "record"}
 
@@ -88,7 +89,8 @@ class _Plan(AttentionPlan):
             raise Misuse("a plan is made from the host's copies")
         planned = [positions.clone(), tables.clone(), pages.clone()]
         starts = tables[positions != PADDING].tolist()
-        if len(positions) > self._rows or len(pages) > self._pages:
+        last = dict(zip(starts, positions.tolist(), strict=False)).values()
+        if len(positions) > self._rows or sum(pages_for(end + 1) for end in last) > self._pages:
             raise Misuse("the batch is larger than its plan")
         if self._captured and (len(positions) < self._rows or len(set(starts)) < len(starts)):
             raise Misuse("a captured plan needs all its rows, and one for each sequence")

@@ -1,0 +1,196 @@
+"""Fixed-capacity dispatch over real gloo, with a thread and a simulated device for each rank."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
+
+from tests.gpu.rigs import random_tokens, simulated, whole_prompt
+from tests.gpu.test_overlap import FAMILY, run_steps
+from warmturn.decode.overlap import Always, Measured
+from warmturn.engine.cuda import collectives
+from warmturn.engine.cuda.collectives import GpuCollectives
+from warmturn.engine.cuda.exchange import FixedExchange
+from warmturn.engine.cuda.schedule import Exchanges, GpuSchedule
+from warmturn.engine.experts.lane import GroupBroken, Lane
+from warmturn.engine.experts.lockstep import Lockstep, Splitting
+from warmturn.engine.experts.shares import deal
+from warmturn.engine.experts.timeline import Timeline
+from warmturn.engine.step import Chunk, Plan
+
+
+class Group:
+    def __init__(self, size, **settings):
+        self.gpu = simulated(**settings)
+        self.runners = [self.gpu.runner(FAMILY, max_tokens=24) for _ in range(size)]
+        self.lanes, self.ranks = {}, {}
+        self._exchanges = [Exchanges(runner, size) for runner in self.runners]
+
+    def form(self, splitting, present=None):
+        self.end()
+        size, store = len(self.runners), dist.HashStore()
+        present = present or range(size)
+        shares = deal(self.runners[0].model.spec.experts, size, present)
+        for place, rank in enumerate(present):
+            runner, timeline = self.runners[rank], Timeline()
+            runner.hold_experts(shares[rank])
+            connect = partial(
+                GpuCollectives, runner.device, store, place, len(present), "127.0.0.1"
+            )
+            lane = self.lanes[rank] = Lane(connect)
+            schedule = GpuSchedule(self._exchanges[rank], lane, len(present), timeline)
+            self.ranks[rank] = Lockstep(runner, lane, shares, rank, splitting(), timeline, schedule)
+        return self
+
+    def start(self, *chunks):
+        """A list of chunks for each rank."""
+        threads, ranks = ThreadPoolExecutor(len(chunks)), self.ranks.values()
+        plans = [Plan(chunks=own) for own in chunks]
+        started = [threads.submit(r.execute, plan) for r, plan in zip(ranks, plans, strict=True)]
+        threads.shutdown(wait=False)
+        return started
+
+    def step(self, *chunks):
+        return [future.result(30) for future in self.start(*chunks)]
+
+    def assert_sound(self, *chunks):
+        outcomes = zip(chunks, self.step(*chunks), strict=True)
+        pairs = [pair for own, results in outcomes for pair in zip(own, results, strict=True)]
+        sequences = [(c.draw.prompt, r.target_scores + r.scores) for c, r in pairs if c.draw]
+        self.gpu.assert_as_reference(FAMILY, sequences)
+
+    def end(self):
+        for lane in self.lanes.values():
+            lane.abandon("the epoch is over")
+        self.lanes, self.ranks = {}, {}
+
+
+@pytest.fixture
+def group():
+    groups = []
+    yield lambda *size, **settings: groups.append(Group(*size, **settings)) or groups[-1]
+    for made in groups:
+        made.end()
+
+
+def prompt(count, slot=0, start=0):
+    return whole_prompt(random_tokens(30, slot)[:count], 2 * slot, start)
+
+
+@pytest.mark.parametrize(
+    ("splitting", "eager"), [(Splitting, False), (Always, False), (Always, True)]
+)
+def test_any_mix_of_batches_gives_the_logits_of_one_rank(group, splitting, eager):
+    three = group(3, eager_sides=eager).form(splitting)
+    three.assert_sound([prompt(3), prompt(1, 1), prompt(15, 2)], [], [prompt(24)])
+    for n in range(1, 4):
+        streams = [
+            prompt(length + n, slot, length + n - 1) for slot, length in enumerate((3, 1, 15))
+        ]
+        # One rank pads a graph and one has only padding. In the last step the third has a prompt.
+        three.assert_sound(streams, [], [prompt(24 + n, 0, 23 + n) if n < 3 else prompt(4, 1)])
+    assert [runner.device.replays for runner in three.runners] == [2, 2, 1]
+    assert {rank.split for rank in three.ranks.values()} == {splitting is Always}
+
+
+def test_ranks_that_want_only_kv_skip_the_last_experts_together(group):
+    two, last = group(2).form(Always), prompt(21, 0, 20)
+    two.step([Chunk(0, last.draw.prompt[:20], last.pages)], [])
+    two.assert_sound([last], [prompt(1)])
+
+
+def test_auto_is_told_the_same_times_from_events_on_every_rank(group):
+    seen = []
+
+    class Noting(Measured):
+        def observe(self, work, split, timing):
+            seen.append(timing)
+
+    two = group(2).form(Noting)
+    for _ in range(2):
+        two.step([prompt(5)], [prompt(2)])
+    first, second = seen
+    assert first == second
+    assert min(first.compute, first.communication) > 0
+    assert first.total > first.communication
+
+
+def hold_up(runner):
+    """Its device stops in the next step, while its host goes on. Returns (reached, released)."""
+    reached, released = threading.Event(), threading.Event()
+    runner.device.compute.push(lambda: (reached.set(), released.wait(30)))
+    return reached, released
+
+
+@pytest.mark.parametrize("cause", ["a new roster", "an error from NCCL", "the deadline"])
+def test_a_step_that_hangs_in_nccl_is_aborted_and_runs_in_the_next_epoch(group, monkeypatch, cause):
+    three = group(3).form(Always)
+    three.step([prompt(1)], [], [])  # it leaves a graph that holds this epoch's calls
+    reached, released = hold_up(three.runners[1])
+    if cause == "the deadline":
+        monkeypatch.setattr(collectives, "LAYERS_SECONDS", 0.05)
+    survivors = three.start([prompt(1)], [], [prompt(9)])[::2]
+    assert reached.wait(30)
+    for rank in (0, 2):
+        if cause == "a new roster":
+            three.lanes[rank].abandon(cause)
+        elif cause == "an error from NCCL":
+            three.lanes[rank].collectives._nccl.error = ErrorType.COMM_ERROR
+    expected = {"an error from NCCL": "NCCL has failed", "the deadline": "did not end"}
+    for future in survivors:
+        with pytest.raises(GroupBroken, match=expected.get(cause, cause)):
+            future.result(30)
+    monkeypatch.undo()
+    assert all(three.runners[rank].device.idle for rank in (0, 2))
+    released.set()
+    three.form(Always, [0, 2]).assert_sound([prompt(1)], [prompt(9)])
+    three.form(Always, [2]).assert_sound([prompt(5)])
+
+
+def test_a_rank_whose_own_calls_ended_does_not_trust_them_if_another_has_aborted(group):
+    two = group(2).form(Splitting)
+    two.step([prompt(3)], [])
+    asking, swap = threading.Event(), two.lanes[0].collectives.swap
+
+    def abort_late(ended, abandoned):
+        ended.synchronize()
+        raise RuntimeError("it aborted just as its last call ended")
+
+    def noting(row):
+        if row == [0]:
+            asking.set()
+        return swap(row)
+
+    two.lanes[0].collectives.swap, two.lanes[1].collectives.confirm = noting, abort_late
+    first, second = two.start([prompt(3)], [])
+    assert asking.wait(30)
+    assert isinstance(second.exception(30), GroupBroken)
+    two.lanes[0].abandon("there is a new roster")
+    assert isinstance(first.exception(30), GroupBroken)
+
+
+def test_two_ranks_on_one_gpu_are_refused(group):
+    two = group(2)
+    two.runners[1].device.identity = two.runners[0].device.identity
+    for future in two.form(Splitting).start([], []):
+        with pytest.raises(GroupBroken, match="NCCL ranks cannot share a GPU"):
+            future.result(30)
+
+
+@pytest.mark.parametrize("waiter", ["compute", "communication"])
+def test_the_simulation_notices_a_stream_that_does_not_wait(monkeypatch, waiter):
+    def follow(exchange, timer):
+        with exchange._device.on(exchange._stream), timer():
+            exchange._sending()
+            exchange._sent = exchange._device.mark()
+
+    broken = ("wait", lambda exchange: None) if waiter == "compute" else ("follow", follow)
+    monkeypatch.setattr(FixedExchange, *broken)
+    gpu = simulated(eager_sides=waiter == "communication")
+    monkeypatch.setattr("warmturn.engine.cuda.graphs.Graphs.run", lambda _, key, calls: calls())
+    monkeypatch.setattr("warmturn.engine.cuda.timeline.Marks.report", lambda *arguments: None)
+    with pytest.raises(AssertionError, match="the logits are off"):
+        run_steps(gpu, split=True)

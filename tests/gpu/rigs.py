@@ -1,0 +1,148 @@
+"""Builds runners on a real or a simulated GPU, and drives them. It needs no protobuf."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from tests.gpu.families import tiny_decoder, tiny_spec
+from tests.simulated.device import SimulatedDevice
+from tests.simulated.kernels import SimulatedKernels
+from warmturn.engine.cpu_runner import CpuRunner
+from warmturn.engine.cuda.runner import CudaRunner
+from warmturn.engine.kernels.reference import ReferenceKernels
+from warmturn.engine.page_pool import PagePool
+from warmturn.engine.request import Failed, Progress, Request, State
+from warmturn.engine.scheduler import Scheduler
+from warmturn.engine.step import Chunk, Draw, Plan, Targets
+from warmturn.wire.pages import pages_for
+
+VOCABULARY = tiny_spec("llama").vocabulary
+SIZES = {"max_tokens": 48, "max_sequences": 6, "max_length": 128}
+
+
+@dataclass
+class Sampling:
+    """The fields of the protocol's message."""
+
+    max_tokens: int = 8
+    min_tokens: int = 0
+    temperature: float = 0
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict = field(default_factory=dict)
+    stop_token_ids: list = field(default_factory=list)
+    seed: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+
+    def HasField(self, name):
+        return getattr(self, name) is not None
+
+
+@dataclass
+class Gpu:
+    open: Callable  # makes a device
+    kernels: Callable  # makes them for a device and a spec
+    dtype: torch.dtype
+
+    def runner(self, family, pages=24, **sizes):
+        device = self.open()
+        kernels = self.kernels(device, tiny_spec(family))
+        model = tiny_decoder(family, kernels, self.dtype)
+        runner = CudaRunner(model, kernels, device, kv_dtype=self.dtype, **(SIZES | sizes))
+        runner.allocate(pages)
+        return runner
+
+    def assert_as_reference(self, family, sequences):
+        """Each sequence is its tokens, and the whole distribution after each of the last few."""
+        kernels, errors = ReferenceKernels(1), []
+        sizes = {"max_tokens": 128, "max_sequences": 1, "max_length": 128}
+        model = tiny_decoder(family, kernels, self.dtype)
+        reference = CpuRunner(model, kernels, pages=8, kv_dtype=self.dtype, **sizes)
+        for tokens, scores in sequences:
+            (result,) = reference.execute(Plan(chunks=[whole_prompt(tokens)]))
+            expected = logits_of((result.target_scores + result.scores)[-len(scores) :])
+            difference = np.linalg.norm(logits_of(scores) - expected, axis=1)
+            errors += list(difference / np.linalg.norm(expected, axis=1))
+        if self.dtype == torch.float32:
+            assert np.max(errors) < 1e-4, f"the logits are off by {np.max(errors)}"
+        else:  # rounding can send a token that is on the edge to another expert
+            share = 0.8 if model.spec.experts else 1.0
+            error = np.quantile(errors, share)
+            assert error < 6 * torch.finfo(self.dtype).eps, f"the logits are off by {error}"
+
+
+def simulated(make=lambda spec: ReferenceKernels(1), dtype=torch.float32, **settings):
+    return Gpu(
+        lambda: SimulatedDevice(**settings),
+        lambda device, spec: SimulatedKernels(device, make(spec)),
+        dtype,
+    )
+
+
+def random_tokens(count, seed):
+    return random.Random(seed).choices(range(VOCABULARY), k=count)
+
+
+def whole_prompt(tokens, first_page=0, start=0):
+    """From `start` on, with the whole distribution at every position."""
+    draw = Draw(Sampling(logprobs=VOCABULARY), 0, tokens, [])
+    pages = range(first_page, first_page + pages_for(len(tokens)))
+    targets = Targets(start, tokens[start + 1 :], VOCABULARY)
+    return Chunk(start, tokens[start:], pages, draw, targets)
+
+
+def logits_of(scores):
+    """Up to a constant: each row's mean is 0."""
+    rows = np.array([np.array(s.top_values, np.float32)[np.argsort(s.top_ids)] for s in scores])
+    return rows - rows.mean(1, keepdims=True)
+
+
+class Driver:
+    """The step loop, without its threads."""
+
+    def __init__(self, runner):
+        self.runner, self.scores, self.errors = runner, defaultdict(list), {}
+        costs = SimpleNamespace(step=[], step_budget=1, max_step_tokens=runner.max_tokens)
+        pool = PagePool(len(runner.cache))
+        self.scheduler = Scheduler(pool, costs, runner.max_sequences, self._notify)
+
+    def add(self, prompt, constraint=None, choice=0, **settings):
+        request = Request(prompt, b"", Sampling(**settings), choice=choice)
+        request.constraint = constraint
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        """Whether there was anything to do."""
+        plan = self.scheduler.plan()
+        if (stepping := self.scheduler.stepping) and (results := self.runner.advance(plan)):
+            self.scheduler.update(results)
+        return stepping
+
+    def run(self):
+        while self.step():
+            pass
+        usage = self.scheduler.pool.usage()
+        assert usage.free + usage.cached == usage.total
+
+    def sequence(self, request):
+        """For `assert_as_reference`."""
+        return request.tokens[:-1], request.prompt_scores + self.scores[request]
+
+    def _notify(self, request, event):
+        if isinstance(event, Progress):
+            self.scores[request] += event.scores
+        elif isinstance(event, Failed):
+            self.errors[request] = event.message
+        if request.state is State.FINISHED:
+            self.scheduler.close(request)

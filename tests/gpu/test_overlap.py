@@ -1,0 +1,59 @@
+"""The two-stream schedule on one GPU: a group of one rank sends every row through NCCL to itself."""
+
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from tests.gpu.rigs import random_tokens, whole_prompt
+from warmturn.engine.cuda.collectives import GpuCollectives
+from warmturn.engine.cuda.schedule import Exchanges, GpuSchedule
+from warmturn.engine.experts.lane import Lane
+from warmturn.engine.experts.timeline import Timeline
+from warmturn.engine.step import Plan
+
+FAMILY = "deepseek_v3"
+
+
+def run_steps(gpu, split):
+    """Prompts, and then decode steps of which the last two are replayed. Returns their spans."""
+    runner, timeline = gpu.runner(FAMILY), Timeline()
+    lane = Lane(partial(GpuCollectives, runner.device, dist.HashStore(), 0, 1, "127.0.0.1"))
+    schedule = GpuSchedule(Exchanges(runner, 1), lane, 1, timeline)
+    sequences = [(random_tokens(count, count), []) for count in (4, 21, 14)]
+    traces = []
+
+    def layers(rows, kv_only):
+        return schedule.run(rows, rows, kv_only, split)
+
+    try:
+        lane.wait(lane.start(lambda collectives: None))
+        for step in range(4):
+            chunks = []
+            for index, (tokens, scores) in enumerate(sequences):
+                tokens += [step] * (step > 0)
+                chunks.append(whole_prompt(tokens, 2 * index, len(scores)))
+            timeline.spans = []
+            results = runner.execute(Plan(chunks=chunks), layers)
+            for (_, scores), result in zip(sequences, results, strict=True):
+                assert not result.error
+                scores += result.target_scores + result.scores
+            traces.append(timeline.spans)
+    finally:
+        lane.abandon("the test is over")
+    gpu.assert_as_reference(FAMILY, sequences)
+    return traces
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "halves"])
+def test_two_streams_give_the_references_logits_and_are_timed_in_every_replay(gpu, split):
+    traces = run_steps(gpu, split)
+    names = ["attention", "dispatch", "experts", "combine", "shared experts"]
+    for spans in traces:
+        for half in ("a", "b") if split else ("",):
+            own = {span.name: span for span in spans if span.half == half}
+            assert list(own) == names
+            starts = [own[name].start for name in names[:4]]
+            assert starts == sorted(starts)
+            assert all(span.seconds > 0 for span in own.values())
+    assert [span.seconds for span in traces[2]] != [span.seconds for span in traces[3]]

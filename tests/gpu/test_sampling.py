@@ -1,0 +1,153 @@
+"""The device's sampler against the host's, on the same logits."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.gpu.duties import sized
+from tests.gpu.rigs import Sampling
+from warmturn.engine import sampler
+from warmturn.engine.cuda.sampler import Sampler
+from warmturn.engine.step import ConstraintError, Draw, Result
+
+SETTINGS = {
+    "temperature": [0, 1e-300, 2e-5, 0.3, 1, 1, 2],
+    "top_k": [0, 0, 0, 1, 5, 300, 1 << 31],
+    "top_p": [1, 1, 1, 0, 0.3, 0.95],
+    "min_p": [0, 0, 0.01, 1],
+    "repetition_penalty": [1, 1, 1e-300, 0.7, 1.5],
+    "frequency_penalty": [0, 0, -2, 0.4],
+    "presence_penalty": [0, 0, 1.5],
+    "min_tokens": [0, 0, 3, 9],
+    "logprobs": [None, None, 0, 1, 20],
+}
+
+
+class Fixed:
+    def __init__(self, mask, refusal=None):
+        self.accepted, self._mask, self._refusal = [], mask, refusal
+
+    def allowed(self):
+        return self._mask
+
+    def accept(self, token):
+        if self._refusal:
+            raise ConstraintError(self._refusal)
+        self.accepted.append(token)
+
+
+@pytest.fixture
+def on_device(open_device):
+    """Runs one step of a sampler's calls on the logits, and returns a result for each row."""
+    device = open_device()
+    own = Sampler(device)
+
+    def run(logits, queue):
+        results = [Result() for _ in logits]
+        with device.on(device.compute):
+            own.next_step()
+            read = queue(own, own.pinned.send(logits, torch.float32), results)
+            device.mark().synchronize()
+            read()
+        return results
+
+    return run
+
+
+def drawing(draws):
+    return lambda own, logits, results: own.draw(logits, draws, results)[1]
+
+
+def random_draw(chance, likely, vocabulary):
+    """The penalties fall on likely tokens, or they would change nothing."""
+    settings = {name: chance.choice(values) for name, values in SETTINGS.items()}
+    bias = {token: chance.uniform(-5, 5) for token in chance.sample(likely, chance.choice([0, 3]))}
+    stops, seed = chance.sample(likely, 4), chance.getrandbits(64)
+    sampling = Sampling(logit_bias=bias, stop_token_ids=stops, seed=seed, **settings)
+    mask = np.random.default_rng(seed).random(vocabulary + 7) < chance.choice([0.05, 0.9])
+    prompt, generated = (chance.choices(likely, k=chance.choice([0, 2, 6])) for _ in range(2))
+    constraint = Fixed(mask) if chance.random() < 0.3 else None
+    return Draw(sampling, chance.randrange(3), prompt, generated, constraint)
+
+
+def assert_same_scores(actual, expected):
+    assert list(actual.top_ids) == list(expected.top_ids)
+    values = [[scores.chosen, *scores.top_values] for scores in (actual, expected)]
+    np.testing.assert_allclose(*values, atol=2e-5, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("seed", "vocabulary", "spread"),
+    [(seed, (700, 512)[seed % 2], 2) for seed in range(sized(12, 60))]
+    + [(0, sized(5000, 128256), 8)],
+)
+def test_any_mix_of_settings_draws_the_hosts_tokens(on_device, seed, vocabulary, spread):
+    chance = random.Random(seed)
+    shape = (chance.choice([1, 3, 24]) if spread == 2 else 8, vocabulary)
+    logits = np.random.default_rng(seed).normal(0, spread, shape).astype(np.float32)
+    draws = [random_draw(chance, row.argsort()[-8:].tolist(), vocabulary) for row in logits]
+    for _ in range(4):  # the sequences grow, so what is remembered of them must keep up
+        results = on_device(logits, drawing(draws))
+        for row, draw, result in zip(logits, draws, results, strict=True):
+            assert (result.error, result.tokens) == ("", [token := sampler.sample(row, draw)])
+            if draw.constraint:
+                assert draw.constraint.accepted[-2:] == [token, token]
+            assert len(result.scores) == (draw.sampling.logprobs is not None)
+            for scores in result.scores:
+                assert_same_scores(scores, sampler.score(row, token, draw.sampling.logprobs))
+            draw.generated.append(token)
+
+
+def test_prompt_logprobs_are_the_hosts(on_device):
+    logits = np.random.default_rng(0).normal(0, 30, (4, 300)).astype(np.float32)
+    logits[3, 5] = np.nan
+    asked = ([299, 0, 17, 1], [0, 3, 1000, 2])
+    *sound, broken = on_device(logits, lambda own, rows, results: own.score(rows, *asked, results))
+    for row, token, count, result in zip(logits, *asked, sound, strict=False):
+        assert_same_scores(*result.target_scores, sampler.score(row, token, count))
+    assert "not finite" in broken.error
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.9}])
+def test_a_bad_row_fails_alone_and_still_leaves_a_valid_id_for_the_next_step(on_device, settings):
+    logits = np.random.default_rng(0).normal(0, 2, (7, 300)).astype(np.float32)
+    logits[0, 9], logits[1, 9], logits[2], logits[6, :200] = np.nan, np.inf, -np.inf, -np.inf
+    draws, ids = [Draw(Sampling(logprobs=1, **settings), 0, [], [])] * 7, []
+    draws[3] = replace(draws[3], constraint=Fixed(np.zeros(300, bool)))
+    draws[4] = replace(draws[4], constraint=Fixed(np.ones(300, bool), "no way on"))
+
+    def queue(own, rows, results):
+        tokens, read = own.draw(rows, draws, results)
+        ids.append(own.pinned.fetch(tokens))
+        return read
+
+    results = on_device(logits, queue)
+    causes = ["not finite"] * 3 + ["also a stop token", "no way on"]
+    assert all(cause in r.error and not r.tokens for cause, r in zip(causes, results, strict=False))
+    assert [r.tokens for r in results[5:]] == [
+        [sampler.sample(logits[n], draws[n])] for n in (5, 6)
+    ]
+    assert 0 <= ids[0].min() <= ids[0].max() < 300
+
+
+@pytest.mark.parametrize("top_k", [0, 600])
+@pytest.mark.parametrize(("share", "token"), [(0.0, 255), (1 - 2**-53, 300)])
+def test_the_extreme_random_numbers_draw_no_impossible_token(
+    on_device, monkeypatch, top_k, share, token
+):
+    monkeypatch.setattr("warmturn.engine.cuda.picking.uniform", lambda *arguments: share)
+    logits = np.full((1, 700), -np.inf, np.float32)
+    logits[0, 255:301] = np.linspace(1, 0, 46)
+    draw = Draw(Sampling(temperature=0.7, top_k=top_k), 0, [], [])
+    assert on_device(logits, drawing([draw]))[0].tokens == [token]
+
+
+def test_masks_that_outgrow_the_pinned_buffer_in_mid_step(on_device):
+    logits = np.zeros((20, 50_000), np.float32)
+    masks = np.eye(20, 50_000, 49_000, bool)
+    draws = [Draw(Sampling(), 0, [], [], Fixed(mask)) for mask in masks]
+    tokens = [result.tokens for result in on_device(logits, drawing(draws))]
+    assert tokens == [[49_000 + row] for row in range(20)]

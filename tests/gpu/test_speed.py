@@ -1,0 +1,107 @@
+"""Prints how near the whole engine comes to the card's own limits. No speed is asserted."""
+
+import time
+from dataclasses import replace
+from itertools import pairwise
+from statistics import median
+
+import pytest
+import torch
+
+from tests.gpu.duties import DEVICE, INTERPRETED, PUBLISHED, sized
+from tests.gpu.families import tiny_spec
+from tests.gpu.rigs import Driver, random_tokens
+from warmturn.engine.cuda.runner import CudaRunner
+from warmturn.engine.models.decoder import Decoder
+from warmturn.engine.models.spec import Rope
+from warmturn.wire.pages import pages_for
+
+ROPE = Rope(tuple(500_000 ** (-index / 64) for index in range(64)), 1.0, 8192)
+EIGHT_B = replace(PUBLISHED["Llama-3.1-8B"], layers=32, rope=ROPE, attention_scale=128**-0.5)
+SPEC = sized(tiny_spec("llama"), EIGHT_B)
+PROMPT, CONTEXT, STEPS, REPEATS = sized((32, 8, 4, 2), (4096, 512, 128, 7))
+PROBE_BYTES, PROBE_SIDE = sized((1 << 20, 64), (2 << 30, 8192))
+
+
+class RandomWeights:
+    """Made where they will stay, since a CPU would take minutes over 8 billion."""
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def __contains__(self, name):
+        return False
+
+    def matrix(self, name, shape, rows=slice(None), columns=slice(None), index=0):
+        values = torch.randn(shape[-2:], dtype=self.dtype, device=DEVICE) * shape[-1] ** -0.5
+        return values[rows, columns]
+
+    def vector(self, name, size):
+        return torch.ones(size)
+
+    def check_all_read(self):
+        pass
+
+
+def best_seconds(call, calls=10):
+    def seconds():
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if not INTERPRETED:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    return min(seconds() for _ in range(REPEATS))
+
+
+def card_limits(dtype):
+    """Bytes a second, as the better of a copy and a sum; and FLOP/s in a large square product."""
+    source, target = torch.randn(2, PROBE_BYTES // 4, device=DEVICE)
+    copying = 2 * PROBE_BYTES / best_seconds(lambda: target.copy_(source))
+    reading = PROBE_BYTES / best_seconds(source.sum)
+    x, weights, out = torch.randn(3, PROBE_SIDE, PROBE_SIDE, dtype=dtype, device=DEVICE)
+    multiplying = 2 * PROBE_SIDE**3 / best_seconds(lambda: torch.mm(x, weights.T, out=out))
+    return max(copying, reading), multiplying
+
+
+def step_seconds(driver, prompt, max_tokens):
+    """The time to each token from the one before, with scheduling and sampling."""
+    request, times = driver.add(prompt, max_tokens=max_tokens), [time.perf_counter()]
+    while driver.step():
+        times += [time.perf_counter()] * (len(request.generated) + 1 - len(times))
+    assert (len(request.generated), driver.errors) == (max_tokens, {})
+    return [end - start for start, end in pairwise(times)]
+
+
+@pytest.mark.parametrize("gpu", ["16 bits"], indirect=True)
+def test_decode_bandwidth_and_prefill_rate(gpu):
+    bandwidth, rate = card_limits(gpu.dtype)
+    device = gpu.open()
+    kernels = gpu.kernels(device, SPEC)
+    model = Decoder(SPEC, kernels, RandomWeights(gpu.dtype))
+    sizes = {"max_tokens": PROMPT, "max_sequences": 8, "max_length": 2 * PROMPT}
+    runner = CudaRunner(model, kernels, device, kv_dtype=gpu.dtype, **sizes)
+    runner.allocate(pages_for(2 * PROMPT))
+
+    # A new driver has an empty prefix cache. The median leaves out compiling and capturing.
+    runs = (step_seconds(Driver(runner), random_tokens(PROMPT, 0), 1) for _ in range(REPEATS))
+    prefill = median(seconds for (seconds,) in runs)
+    decode = median(step_seconds(Driver(runner), random_tokens(CONTEXT, 1), STEPS)[1:])
+
+    table, size = SPEC.vocabulary * SPEC.width, gpu.dtype.itemsize
+    layers = SPEC.common_parameters - 2 * table
+    assert model.weight_bytes == (layers + 2 * table) * size
+    # A step reads one row of the embeddings, and makes one row of logits. Attention is causal.
+    kv = 2 * SPEC.layers * SPEC.kv_heads * SPEC.head_dim * (CONTEXT + STEPS / 2)
+    read = (layers + table + kv) * size / decode
+    attention = 2 * SPEC.layers * SPEC.heads * SPEC.head_dim * PROMPT**2
+    computed = (2 * layers * PROMPT + 2 * table + attention) / prefill
+    where = "a simulated device, so these mean nothing" if INTERPRETED else kernels.description
+    print(
+        f"\n{SPEC.common_parameters / 1e9:.2f}B random parameters in {gpu.dtype} on {where}\n"
+        f"  decode, batch 1, context {CONTEXT}: {1 / decode:.1f} tokens/s, {read / 1e9:.0f} GB/s, "
+        f"{read / bandwidth:.0%} of the measured {bandwidth / 1e9:.0f} GB/s\n"
+        f"  prefill of {PROMPT}: {PROMPT / prefill:.0f} tokens/s, {computed / 1e12:.0f} TFLOP/s, "
+        f"{computed / rate:.0%} of the measured {rate / 1e12:.0f} TFLOP/s"
+    )
