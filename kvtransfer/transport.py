@@ -62,8 +62,9 @@ class Transport:
         self._peers: dict[str, _Peer] = {}
         self._spare_staging: list[Pages] = []
         self._serving = 0
-        self._jobs: queue.SimpleQueue[tuple[Callable[[Future[None]], None], Future[None]] | None]
-        self._jobs = queue.SimpleQueue()
+        # Not a SimpleQueue: on Python 3.11 its `get` can miss a short timeout and wait for ever.
+        self._jobs: queue.Queue[tuple[Callable[[Future[None]], None], Future[None]] | None]
+        self._jobs = queue.Queue()
         self._closed = False
         self._thread = threading.Thread(target=self._work, name="transfer", daemon=True)
         self._thread.start()
