@@ -41,7 +41,8 @@ class Agent:
             self.register(pool)
             metadata = self._agent.get_agent_metadata()
         except Exception as error:  # NIXL's errors share no base class
-            raise StartupError(f"NIXL cannot start: {error}") from error
+            hint = "; for GPU memory, a UCX_TLS must include cuda_copy" if pool.on_gpu else ""
+            raise StartupError(f"NIXL cannot start: {error}{hint}") from error
         self.source = pb.Source(
             agent=name, metadata=metadata, address=pool.address, on_gpu=pool.on_gpu
         )

@@ -64,9 +64,9 @@ class GpuSchedule:
         except Exception as error:
             # Calls that are already queued would wait for ever, and only an abort ends them.
             broken = self._lane.abandoned or isinstance(error, dist.DistError)
-            self._lane.abandon(problem := describe(error))
+            self._lane.abandon(describe(error))
             if broken:
-                raise GroupBroken(problem) from error
+                raise GroupBroken(self._lane.problem) from error
             raise
         finally:
             if self._lane.abandoned:  # one may have been captured since the lane cleared them

@@ -90,10 +90,15 @@ class Lane:
         return self._problem.done()
 
     @property
+    def problem(self) -> str:
+        """The first reason that it was abandoned for."""
+        return self._problem.result()
+
+    @property
     def collectives(self) -> Collectives:
         """For calls that cannot block, once a job has ended."""
         if (collectives := self._collectives) is None or self.abandoned:
-            raise GroupBroken(self._problem.result())
+            raise GroupBroken(self.problem)
         return collectives
 
     def start(self, job: Callable[[Collectives], _Value]) -> Future[_Value]:
@@ -107,13 +112,13 @@ class Lane:
             job(self.collectives)
         except RuntimeError as error:
             self.abandon(describe(error))
-            raise GroupBroken(self._problem.result()) from None
+            raise GroupBroken(self.problem) from None
 
     def wait(self, done: Future[_Value]) -> _Value:
         either: list[Future[Any]] = [done, self._problem]
         wait(either, return_when=FIRST_COMPLETED)
         if not done.done():
-            raise GroupBroken(self._problem.result())
+            raise GroupBroken(self.problem)
         return done.result()
 
     def abandon(self, problem: str) -> None:

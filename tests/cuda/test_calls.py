@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import nixl
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from tests.simulated.device import SimulatedDevice
 from tests.simulated.nccl import Nccl
 from warmturn.engine.cuda.device import Device, Memory
 from warmturn.kvtransfer.agent import Agent
+from warmturn.kvtransfer.pages import HostPages
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.errors import StartupError
 
@@ -63,7 +65,9 @@ def test_the_device_calls_torch_as_it_is_declared(monkeypatch):
 
 def test_the_stand_ins_have_the_methods_of_the_real_ones():
     assert public(Device) <= public(SimulatedDevice)
-    assert public(Nccl) | {"eager_connect_single_device"} <= set(dir(Backend))
+    # A CPU build has only the base class, and `get_error` is NCCL's own.
+    real = getattr(dist, "ProcessGroupNCCL", Backend)
+    assert public(Nccl) | {"eager_connect_single_device"} <= {*dir(real), "get_error"}
 
 
 def test_torch_is_told_not_to_end_the_process_for_a_lost_rank(monkeypatch):
@@ -78,6 +82,16 @@ def test_torch_is_told_not_to_end_the_process_for_a_lost_rank(monkeypatch):
 def test_a_torch_that_cannot_reach_a_gpu_is_a_startup_error():
     with pytest.raises(StartupError, match="--device cuda cannot be used"):
         Device()
+
+
+def test_a_ucx_that_cannot_use_gpu_memory_is_a_startup_error():
+    pool = HostPages(np.zeros((2, 4096), np.uint8))
+    pool.on_gpu = True
+    with (
+        mock.patch.dict(os.environ, UCX_TLS="tcp,self", UCX_NET_DEVICES="lo"),
+        pytest.raises(StartupError, match=r"NIXL cannot start.*cuda_copy"),
+    ):
+        Agent("owner", pool, loopback=True)
 
 
 def test_nixl_is_given_gpu_memory_as_vram(monkeypatch):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.simulated import workers
+from tests.simulated.device import SimulatedDevice
 from warmturn.cli import portions
 from warmturn.cli.ranks import worker_specs
 from warmturn.engine.models.families import read_spec
@@ -150,9 +151,10 @@ def test_too_little_gpu_memory_gives_the_numbers(fit, settings, named):
 
 def test_a_worker_measures_its_steps_and_then_fills_its_share(tiny_model, monkeypatch):
     def load(total, tokens):
-        devices = workers.install(monkeypatch.setattr, total=total)
+        device = SimulatedDevice(total)
+        workers.install(monkeypatch.setattr, lambda: device)
         settings = EngineSettings(device="cuda", max_num_seqs=2, max_num_batched_tokens=tokens)
-        return load_engine(CommonSettings(model=str(tiny_model)), settings), devices[0]
+        return load_engine(CommonSettings(model=str(tiny_model)), settings), device
 
     monkeypatch.setattr(sizing, "_GPU_CONTEXT_BYTES", 0)
     monkeypatch.setattr(sizing, "_GPU_LATER_BYTES", 0)

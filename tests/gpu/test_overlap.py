@@ -1,4 +1,4 @@
-"""The two-stream schedule on one GPU: a group of one rank sends every row through NCCL to itself."""
+"""The two-stream schedule on one GPU: a group of one sends every row through NCCL to itself."""
 
 from functools import partial
 

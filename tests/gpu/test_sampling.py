@@ -92,7 +92,8 @@ def test_any_mix_of_settings_draws_the_hosts_tokens(on_device, seed, vocabulary,
     for _ in range(4):  # the sequences grow, so what is remembered of them must keep up
         results = on_device(logits, drawing(draws))
         for row, draw, result in zip(logits, draws, results, strict=True):
-            assert (result.error, result.tokens) == ("", [token := sampler.sample(row, draw)])
+            token = sampler.sample(row, draw)
+            assert (result.error, result.tokens) == ("", [token])
             if draw.constraint:
                 assert draw.constraint.accepted[-2:] == [token, token]
             assert len(result.scores) == (draw.sampling.logprobs is not None)

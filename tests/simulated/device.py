@@ -40,6 +40,11 @@ class SimulatedDevice(Device):
     def idle(self):
         return all(stream.done == stream.queued for stream in self._streams)
 
+    @property
+    def queueing(self):
+        """Whether this thread has chosen a stream."""
+        return self._thread.stream is not None
+
     def push(self, work):
         self._thread.queue.push(self._current, work)
 
@@ -108,7 +113,7 @@ class SimulatedDevice(Device):
         return most
 
     def connect(self, store, place, size, loopback):
-        return Nccl(self.push, store, place, size)
+        return Nccl(self, store, place, size)
 
     @property
     def _current(self):

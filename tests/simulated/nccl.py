@@ -13,11 +13,11 @@ from tests.simulated.tensors import home
 
 
 class Nccl:
-    def __init__(self, push, store, place, size):
+    def __init__(self, device, store, place, size):
         options = dist.ProcessGroupGloo._Options()
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         self._gloo = dist.ProcessGroupGloo(PrefixStore("nccl", store), place, size, options)
-        self._push, self._aborted = push, threading.Event()
+        self._device, self._aborted = device, threading.Event()
         self.error = ErrorType.SUCCESS
 
     def alltoall_base(self, out, rows, coming, going, options):
@@ -44,6 +44,9 @@ class Nccl:
             raise dist.DistBackendError("NCCL communicator was aborted")
         if options.asyncOp:
             raise Misuse("the call would run on NCCL's own stream")
+        if not self._device.queueing:  # start-up code, whose tensors are not simulated
+            start(self._gloo, out, rows.clone()).wait()
+            return
         if not all(home(tensor) == "device" and tensor.is_contiguous() for tensor in (out, rows)):
             raise Misuse("NCCL takes contiguous tensors on the device")
         target, source = _bare(out), _bare(rows)
@@ -62,7 +65,7 @@ class Nccl:
             self._aborted.wait()
             return target().zero_()  # it ends like any other call, and its rubbish looks sound
 
-        self._push(call)
+        self._device.push(call)
 
 
 def _bare(tensor):

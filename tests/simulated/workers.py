@@ -1,5 +1,6 @@
 """Makes `--device cuda` mean a simulated device, over the CPU's kernels."""
 
+import threading
 from dataclasses import replace
 
 import torch
@@ -11,20 +12,19 @@ from warmturn.worker import gpus, hardware, loading
 _load_kernels = loading.load_kernels
 
 
-def install(patch=setattr, **settings):
-    """`patch` may be monkeypatch's. Returns the list that each engine's device is added to."""
-    devices = []
+def install(patch=setattr, open_device=SimulatedDevice):
+    """`patch` may be monkeypatch's."""
+    thread = threading.local()
 
-    def open_device():
-        devices.append(SimulatedDevice(**settings))
-        return devices[-1]
+    def opening():
+        thread.device = open_device()
+        return thread.device
 
     def load_kernels(backend, threads, duty):
         kernels = _load_kernels(backend, threads, replace(duty, device=torch.device("cpu")))
         simulated = duty.device == SimulatedDevice.place
-        return SimulatedKernels(devices[-1], kernels) if simulated else kernels
+        return SimulatedKernels(thread.device, kernels) if simulated else kernels
 
-    patch(hardware, "Device", open_device)
+    patch(hardware, "Device", opening)
     patch(loading, "load_kernels", load_kernels)
     patch(gpus, "visible", lambda: ["0"])
-    return devices

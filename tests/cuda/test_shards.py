@@ -1,0 +1,49 @@
+"""Tensor parallelism with graphs and lookahead: each shard is a thread with a simulated device."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.simulated import workers
+from tests.simulated.device import SimulatedDevice
+from tests.support.engines import LocalEngine, random_tokens
+from warmturn.engine.models.shard import Cut
+from warmturn.wire.settings import CommonSettings, EngineSettings
+from warmturn.worker import hardware, loading, sizing
+from warmturn.worker.shards import collectives
+from warmturn.worker.shards.steps import LeadingRunner, follow
+
+SAMPLED = {"max_tokens": 20, "temperature": 1, "seed": 1, "frequency_penalty": 0.5}
+OPTIONS = {"kv_cache_dtype": "float32", "max_num_seqs": 3, "max_num_batched_tokens": 32}
+
+
+def test_shards_agree_on_a_pool_and_give_the_tokens_of_one(tiny_model, tmp_path, monkeypatch):
+    own, steps = threading.local(), queue.Queue()
+    workers.install(monkeypatch.setattr, open_device=lambda: own.device)
+    monkeypatch.setattr(collectives, "Device", hardware.Device)
+    monkeypatch.setattr(sizing, "_GPU_CONTEXT_BYTES", 0)
+    monkeypatch.setattr(sizing, "_GPU_LATER_BYTES", 0)
+
+    def load(index, total):
+        own.device = SimulatedDevice(total)
+        shard = collectives.connect(str(tmp_path / "store"), Cut(index, 2), True)
+        settings = EngineSettings(device="cuda", tp=2, threads=1, **OPTIONS)
+        return loading.load_engine(CommonSettings(model=str(tiny_model)), settings, shard=shard)
+
+    prompts = [random_tokens(count, count) for count in (3, 40, 17)]
+    alone = LocalEngine(tiny_model, device="cpu", **OPTIONS)
+    expected = [request.generated for request in alone.run(prompts, **SAMPLED)]
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(load, (0, 1), (64 << 20, 4 << 20))
+        assert len(first.pages) == len(second.pages) < (4 << 20) / first.pages.page_bytes
+        following = threads.submit(
+            lambda: [follow(second.runner, s) for s in iter(steps.get, None)]
+        )
+        try:
+            team = LocalEngine(tiny_model, device="cpu", **OPTIONS)
+            object.__setattr__(team.engine, "runner", LeadingRunner(first.runner, steps.put))
+            assert [request.generated for request in team.run(prompts, **SAMPLED)] == expected
+        finally:
+            steps.put(None)
+        following.result()
+    assert first.runner.device.replays == second.runner.device.replays > 15
