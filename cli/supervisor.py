@@ -26,7 +26,7 @@ def supervise(
     drain_seconds: float,
     stall_seconds: float,
 ) -> None:
-    """Run until SIGTERM, which drains the children, or SIGINT or a second signal, which does not.
+    """Run until SIGTERM, which drains the children, or SIGINT, which does not.
 
     A stage starts when all before it listen, and stops before they do. A child that fails before it
     first listens raises StartupError; after that it is restarted whenever it exits or stalls.
@@ -48,7 +48,7 @@ class _Supervisor:
         life = asyncio.create_task(self._live(on_ready))
 
         def on_sigterm() -> None:
-            if self._terminated.is_set() or len(self._keepers) < sum(map(len, self._stages)):
+            if len(self._keepers) < sum(map(len, self._stages)):
                 life.cancel()
             self._terminated.set()
 
@@ -86,6 +86,8 @@ class _Supervisor:
         while True:
             since = time.monotonic()
             cause = await self._children[spec].ended(self._stall_seconds)
+            if self._terminated.is_set() and self._children[spec].process.returncode == 0:
+                await asyncio.Future()  # it had the signal too, as under systemd, and has drained
             if time.monotonic() - since > _STEADY_SECONDS:
                 delay = _FIRST_DELAY_SECONDS
             while cause:

@@ -56,10 +56,10 @@ class _Server(uvicorn.Server):
 
     def _on_signal(self, number: int) -> None:
         self._admission.draining = True
-        if number == signal.SIGTERM and self._draining is None:
-            self._draining = asyncio.create_task(self._drain())
-        else:
+        if number != signal.SIGTERM:
             self.should_exit = True
+        elif self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
 
     async def _drain(self) -> None:
         if active := self._admission.active:

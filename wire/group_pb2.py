@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19warmturn/wire/group.proto\x12\x08warmturn\"K\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x16\n\x0ehas_probe_port\x18\x04 \x01(\x08\"I\n\x06Roster\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12!\n\x07members\x18\x03 \x03(\x0b\x32\x10.warmturn.Member\"\xef\x02\n\x08Presence\x12 \n\x06member\x18\x01 \x01(\x0b\x32\x10.warmturn.Member\x12,\n\x05terms\x18\x02 \x03(\x0b\x32\x1d.warmturn.Presence.TermsEntry\x12 \n\x06roster\x18\x03 \x01(\x0b\x32\x10.warmturn.Roster\x12\x0e\n\x06\x62roken\x18\x04 \x01(\x08\x12\x13\n\x0bwanted_step\x18\x05 \x01(\x04\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\x12\x36\n\nrendezvous\x18\x08 \x03(\x0b\x32\".warmturn.Presence.RendezvousEntry\x12\x10\n\x08sequence\x18\t \x01(\x04\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fRendezvousEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\".\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"_\n\x04Span\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\r\n\x05layer\x18\x05 \x01(\x11\x12\x0c\n\x04half\x18\x06 \x01(\t\"&\n\x05Spans\x12\x1d\n\x05spans\x18\x01 \x03(\x0b\x32\x0e.warmturn.Spanb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19warmturn/wire/group.proto\x12\x08warmturn\"K\n\x06Member\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x16\n\x0ehas_probe_port\x18\x04 \x01(\x08\"I\n\x06Roster\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12!\n\x07members\x18\x03 \x03(\x0b\x32\x10.warmturn.Member\"\xfd\x02\n\x08Presence\x12 \n\x06member\x18\x01 \x01(\x0b\x32\x10.warmturn.Member\x12,\n\x05terms\x18\x02 \x03(\x0b\x32\x1d.warmturn.Presence.TermsEntry\x12 \n\x06roster\x18\x03 \x01(\x0b\x32\x10.warmturn.Roster\x12\x0e\n\x06\x62roken\x18\x04 \x01(\x08\x12\x13\n\x0bwanted_step\x18\x05 \x01(\x04\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12\x10\n\x08\x64raining\x18\x07 \x01(\x08\x12\x36\n\nrendezvous\x18\x08 \x03(\x0b\x32\".warmturn.Presence.RendezvousEntry\x12\x10\n\x08sequence\x18\t \x01(\x04\x12\x0c\n\x04lost\x18\n \x03(\t\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fRendezvousEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\".\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"_\n\x04Span\x12\x0c\n\x04lane\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\r\n\x05layer\x18\x05 \x01(\x11\x12\x0c\n\x04half\x18\x06 \x01(\t\"&\n\x05Spans\x12\x1d\n\x05spans\x18\x01 \x03(\x0b\x32\x0e.warmturn.Spanb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROSTER']._serialized_start=116
   _globals['_ROSTER']._serialized_end=189
   _globals['_PRESENCE']._serialized_start=192
-  _globals['_PRESENCE']._serialized_end=559
-  _globals['_PRESENCE_TERMSENTRY']._serialized_start=464
-  _globals['_PRESENCE_TERMSENTRY']._serialized_end=508
-  _globals['_PRESENCE_RENDEZVOUSENTRY']._serialized_start=510
-  _globals['_PRESENCE_RENDEZVOUSENTRY']._serialized_end=559
-  _globals['_TRACEREQUEST']._serialized_start=561
-  _globals['_TRACEREQUEST']._serialized_end=607
-  _globals['_SPAN']._serialized_start=609
-  _globals['_SPAN']._serialized_end=704
-  _globals['_SPANS']._serialized_start=706
-  _globals['_SPANS']._serialized_end=744
+  _globals['_PRESENCE']._serialized_end=573
+  _globals['_PRESENCE_TERMSENTRY']._serialized_start=478
+  _globals['_PRESENCE_TERMSENTRY']._serialized_end=522
+  _globals['_PRESENCE_RENDEZVOUSENTRY']._serialized_start=524
+  _globals['_PRESENCE_RENDEZVOUSENTRY']._serialized_end=573
+  _globals['_TRACEREQUEST']._serialized_start=575
+  _globals['_TRACEREQUEST']._serialized_end=621
+  _globals['_SPAN']._serialized_start=623
+  _globals['_SPAN']._serialized_end=718
+  _globals['_SPANS']._serialized_start=720
+  _globals['_SPANS']._serialized_end=758
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,7 @@ class Roster(_message.Message):
     def __init__(self, group: _Optional[str] = ..., epoch: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
 
 class Presence(_message.Message):
-    __slots__ = ("member", "terms", "roster", "broken", "wanted_step", "leaving", "draining", "rendezvous", "sequence")
+    __slots__ = ("member", "terms", "roster", "broken", "wanted_step", "leaving", "draining", "rendezvous", "sequence", "lost")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Presence(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     member: Member
     terms: _containers.ScalarMap[str, str]
     roster: Roster
@@ -62,7 +63,8 @@ class Presence(_message.Message):
     draining: bool
     rendezvous: _containers.ScalarMap[str, bytes]
     sequence: int
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., terms: _Optional[_Mapping[str, str]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., broken: _Optional[bool] = ..., wanted_step: _Optional[int] = ..., leaving: _Optional[bool] = ..., draining: _Optional[bool] = ..., rendezvous: _Optional[_Mapping[str, bytes]] = ..., sequence: _Optional[int] = ...) -> None: ...
+    lost: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., terms: _Optional[_Mapping[str, str]] = ..., roster: _Optional[_Union[Roster, _Mapping]] = ..., broken: _Optional[bool] = ..., wanted_step: _Optional[int] = ..., leaving: _Optional[bool] = ..., draining: _Optional[bool] = ..., rendezvous: _Optional[_Mapping[str, bytes]] = ..., sequence: _Optional[int] = ..., lost: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TraceRequest(_message.Message):
     __slots__ = ("steps", "seconds")

@@ -35,7 +35,7 @@ async def run_worker(
     on_listening: Callable[[str], None],
     on_stalled: Callable[[], None],
 ) -> None:
-    """Serve until SIGTERM has drained the worker, or until SIGINT or a second signal."""
+    """Serve until SIGTERM has drained the worker, or until SIGINT."""
     listen(common.host, common.port).close()  # fail now, not after the model has loaded
     worker: Worker | None = None  # until it listens
     scrapes: Scrapes | None = None
@@ -78,7 +78,7 @@ async def run_worker(
 
 def _handle_signals(worker: Worker, stop: Callable[[], object]) -> None:
     def terminate() -> None:
-        if worker.phase in (pb.DRAINING, pb.STALLED):
+        if worker.phase == pb.STALLED:
             stop()
         worker.drain.begun.set()
         worker.steps.wake()  # so that routers hear of it now

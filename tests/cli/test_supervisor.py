@@ -47,7 +47,8 @@ def test_children_are_restarted_at_their_addresses_and_sigterm_drains(tiny_model
         children = [child(server, "router"), child(server, "decode")]
         options = {"max_tokens": 1000, "stream": True, "extra_body": {"ignore_eos": True}}
         stream = api.client.completions.create(model=api.model, prompt="a", **options)
-        server.process.terminate()
+        for process in (server.process, *children):  # as systemd does
+            process.terminate()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(60) == 0
         assert not any(process.is_running() for process in children)

@@ -63,8 +63,8 @@ def test_an_unread_lease_its_transfer_and_the_stream_all_finish(worker, router, 
 
 @pytest.mark.parametrize(
     ("drain_seconds", "signals"),
-    [(0.2, [signal.SIGTERM]), (600, [signal.SIGINT]), (600, [signal.SIGTERM, signal.SIGTERM])],
-    ids=["deadline", "interrupt", "twice"],
+    [(0.2, [signal.SIGTERM]), (600, [signal.SIGINT]), (600, [signal.SIGTERM, signal.SIGINT])],
+    ids=["deadline", "interrupt", "interrupted drain"],
 )
 def test_a_drain_that_cannot_finish_is_cut_short(worker, drain_seconds, signals):
     async def stop_in_mid_step():

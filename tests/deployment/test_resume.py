@@ -285,7 +285,7 @@ def test_a_draining_worker_s_refusal_costs_no_retry_and_no_history(
         assert draining.process.wait(60) == 0
 
 
-@pytest.mark.parametrize("ending", ["the stream ends", "time runs out", "a second signal"])
+@pytest.mark.parametrize("ending", ["the stream ends", "time runs out", "an interrupt"])
 def test_sigterm_drains_a_router(decoders, tiny_model, trap, expected, ending):
     seconds = 0.3 if ending == "time runs out" else 600
     flags = ["--port=0", f"--decode-at={decoders[0].address}", f"--drain-seconds={seconds}"]
@@ -296,6 +296,7 @@ def test_sigterm_drains_a_router(decoders, tiny_model, trap, expected, ending):
             router.process.terminate()
             wait_until(lambda: "stopping once 1 request" in router.log, "the drain")
             if ending == "the stream ends":
+                router.process.terminate()
                 assert (api.call("/ready")[0], api.call("/health")[0]) == (503, 200)
                 status, headers, text = api.call(COMPLETIONS, {"prompt": "a"})
                 assert (status, headers["connection"]) == (503, "close")
@@ -303,8 +304,8 @@ def test_sigterm_drains_a_router(decoders, tiny_model, trap, expected, ending):
                 trap.release()
                 assert stream.read().tokens == [expected(PLAIN["prompt"], 40)]
             else:
-                if ending == "a second signal":
-                    router.process.terminate()
+                if ending == "an interrupt":
+                    router.process.send_signal(signal.SIGINT)
                 assert stream.read().events[-1]["error"]["code"] == "router_stopping"
         assert router.process.wait(60) == 0
         assert "Traceback" not in router.log

@@ -15,6 +15,7 @@ class Network:
     def __init__(self, size, seed=0):
         self.size, self.chance, self._ids = size, random.Random(seed), itertools.count()
         self.ranks, self.stopped, self.in_flight, self.exits = {}, set(), [], []
+        self.cuts = []
 
     def start(self, rank, **terms):
         member = pb.Member(rank=rank, id=f"id{next(self._ids)}", address=str(rank))
@@ -30,7 +31,7 @@ class Network:
         """One rank calls another, and perhaps a message from some time ago arrives."""
         if awake := sorted(self.ranks.keys() - self.stopped):
             caller, called = self.chance.choice(awake), self.chance.randrange(self.size)
-            if called in awake:
+            if called in awake and {caller, called} not in self.cuts:
                 for sender, receiver in ((caller, called), (called, caller)):
                     self.ranks[sender].own.sequence += 1
                     self.in_flight.append((receiver, copy.deepcopy(self.ranks[sender].own)))
@@ -104,6 +105,30 @@ def test_of_two_halves_that_lost_each_other_one_goes_on():
     assert network.settle() == sorted(network.ranks)
     assert 0 in network.ranks
     assert network.ranks.keys().isdisjoint({2, 3})
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("pair", [{0, 1}, {1, 2}, {2, 3}], ids=str)
+def test_a_cut_between_two_ranks_costs_one_of_them(pair, seed):
+    network = formed(4, seed)
+    network.cuts.append(pair)
+    (left_out,) = set(range(4)) - set(network.settle())
+    assert left_out in pair
+
+
+@pytest.mark.parametrize("loner", range(4))
+def test_a_rank_that_was_cut_off_gives_way_to_the_rest(loner):
+    network, rest = formed(4), [rank for rank in range(4) if rank != loner]
+    for other in rest:
+        for own, lost in ((loner, other), (other, loner)):
+            network.ranks[own].lose(str(lost))
+            network.ranks[own].review()
+    network.in_flight.clear()
+    network.cuts = [{loner, other} for other in rest]
+    for _ in range(500):
+        network.tick()
+    network.cuts.clear()
+    assert network.settle() == rest
 
 
 def test_a_newcomer_with_other_settings_exits_and_the_group_does_not():

@@ -1,8 +1,8 @@
 """Who is in the group. It has no clock and no network, and no rank that must not fail.
 
 The first roster needs every rank. After that, the lowest live member issues the next whenever a
-member is lost, a collective fails, or a new process stands ready for a vacant rank. Rosters spread
-with the heartbeats, and a rank that is missing from a later one exits.
+member is lost to any other, a collective fails, or a new process stands ready for a vacant rank.
+Rosters spread with the heartbeats, and a rank that is missing from a later one exits.
 """
 
 import secrets
@@ -50,7 +50,7 @@ class Membership:
         self._lost.discard(member.id)
         if self.roster.epoch and other.roster.group != self.roster.group:
             return
-        if _precedence(other.roster) > _precedence(self.roster):
+        if self._gives_way_to(other):
             if self.own.member in other.roster.members:
                 self._adopt(other.roster)
             elif self.roster.epoch:
@@ -72,10 +72,25 @@ class Membership:
                 self._issue(f"group-{secrets.token_hex(4)}", (new | {0: me}).values())
             return
         live = {m.rank: m for m in self.roster.members if m.id not in self._lost}
+        self.own.lost[:] = sorted(self._lost)
+        if min(live) != me.rank:
+            return
+        # Of two that cannot hear each other, one is enough to leave out.
+        for other in sorted(self.fellows, key=lambda other: other.member.rank):
+            if other.member.rank in live:
+                live = {rank: m for rank, m in live.items() if m == me or m.id not in other.lost}
         members = new | live
         broken = any(presence.broken for presence in (self.own, *self.fellows))
-        if min(live) == me.rank and (broken or _by_rank(members.values()) != self.roster.members):
+        if broken or _by_rank(members.values()) != self.roster.members:
             self._issue(self.roster.group, members.values())
+
+    def _gives_way_to(self, other: pb.Presence) -> bool:
+        """Parts of a split group have counted their epochs apart, so there the larger one wins."""
+        theirs, ours = other.roster, self.roster
+        split = self.own.member not in theirs.members and other.member not in ours.members
+        if split and len(theirs.members) != len(ours.members):
+            return len(theirs.members) > len(ours.members)
+        return _precedence(theirs) > _precedence(ours)
 
     def _agrees(self, other: pb.Presence) -> bool:
         """Of two that differ, the newcomer gives way, or else the higher rank."""
@@ -98,6 +113,7 @@ class Membership:
         self.own.broken, self.own.wanted_step = False, 0
         self.own.rendezvous.clear()
         self._lost &= {member.id for member in roster.members}
+        self.own.lost[:] = sorted(self._lost)
 
 
 def _by_rank(members: Iterable[pb.Member]) -> list[pb.Member]:
