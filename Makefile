@@ -16,6 +16,8 @@ test: lint
 	$(BIN)/pytest $(ARGS)
 else
 test: lint cluster
+	$(BIN)/python -m tests.support.tools prometheus
+	$(BIN)/python -m tests.support.browser
 	$(BIN)/pytest -m alone
 	$(BIN)/pytest -m 'not alone' --numprocesses 2 --dist loadfile
 endif

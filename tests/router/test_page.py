@@ -179,6 +179,17 @@ def test_workers_are_live_and_stop_ends_the_work(page, server, trap):
     assert sent(page) == [QUESTION, "It is sunny", "Go on?"]
 
 
+def test_further_shards_of_a_worker_are_not_shown_again(page):
+    status = page.wait_for_event("response", lambda answer: answer.url.endswith("status")).json()
+    status["workers"].append(status["workers"][-1] | {"id": "follower", "shard": 1})
+    names = page.locator(".name").all_text_contents()
+    with contextlib.ExitStack() as stack:
+        page.route("**/status", lambda route: route.fulfill(json=status | {"model": "sharded"}))
+        stack.callback(page.unroute_all, behavior="ignoreErrors")
+        expect(page.locator("#model")).to_have_text("sharded")
+        assert page.locator(".name").all_text_contents() == names
+
+
 def test_it_fits_a_narrow_screen_and_follows_the_colour_scheme(page):
     def brightness(scheme):
         page.emulate_media(color_scheme=scheme)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 
 from playwright.sync_api import sync_playwright
 
@@ -33,3 +34,10 @@ def _install():
     install = [*apt, "install", "--no-install-recommends", "chromium", "fonts-dejavu-core"]
     subprocess.run(install, check=True, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
     return _find()
+
+
+if __name__ == "__main__":
+    try:
+        _find() or _install()
+    except RuntimeError as error:
+        sys.exit(str(error))
