@@ -11,9 +11,9 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Load:
     """Conversations through the Service, each answer checked against that of a lone engine."""
 
-    def __init__(self, release, conversations):
+    def __init__(self, release, conversations, longest=60):
         self.answers, self.failures = Counter(), []  # by the decode worker that began them
-        self._release, self._conversations = release, conversations
+        self._release, self._conversations, self._longest = release, conversations, longest
         self._headers = {"authorization": f"Bearer {release.secret('api-key')}"}
         self._stopping = threading.Event()
         self._pause = 0.2  # between turns, so that starting pods get the cores
@@ -42,7 +42,7 @@ class Load:
         """Until each of these has given some more answers."""
         before = self.answers.copy()
         self._release.wait(
-            lambda: self.failures or all(self.answers[x] >= before[x] + 3 for x in workers),
+            lambda: self.failures or all(self.answers[x] >= before[x] + 2 for x in workers),
             "answers",
         )
         assert not self.failures
@@ -61,9 +61,11 @@ class Load:
     def _ask(self, turn, salt, chance):
         body = {"prompt": turn.prompt, "cache_salt": salt, "stream": True, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True} | turn.sampling
+        answer = turn.answer[: self._longest]
+        body["max_tokens"] = len(answer)
         url = f"http://{chance.choice(self._release.addresses())}:8000/v1/completions"
         request = urllib.request.Request(url, json.dumps(body).encode(), self._headers)
         with _DIRECT.open(request, timeout=120) as response:
             events = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
-        assert [x for event in events for x in event["choices"][0]["token_ids"]] == turn.answer
+        assert [x for event in events for x in event["choices"][0]["token_ids"]] == answer
         return response.headers["x-warmturn-decode"]

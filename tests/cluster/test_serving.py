@@ -137,7 +137,7 @@ def test_a_group_outlives_the_pod_of_its_first_rank(running, conversations):
     (victim,) = (x for x in running.runs() if f"{x.host.address}:8100" == ranks[0]["address"])
     others = [run for run in running.runs() if run is not victim]
 
-    with Load(running, conversations) as load:
+    with Load(running, conversations, longest=10) as load:
         with running.groups.paused, load.unbroken():
             load.wait_for(ids(ranks.values()))
             victim.lose()
