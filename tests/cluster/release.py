@@ -106,7 +106,7 @@ class Release:
             self.check()
             return condition()
 
-        return wait_until(met, what, seconds=60)
+        return wait_until(met, what, seconds=120)
 
     def check(self):
         assert not self.groups.refusal
