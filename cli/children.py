@@ -19,6 +19,7 @@ from .process import HEARTBEAT_SECONDS, LISTENER_FD, REPORT_FD
 
 _PR_SET_PDEATHSIG = 1
 _EXIT_POLL_SECONDS = 0.02
+_FROZEN_SECONDS = 30.0  # heartbeats go on during the longest step
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +53,8 @@ class Child:
     async def ended(self, stall_seconds: float) -> str:
         """Wait until it exits, killing it if it stalls. Returns what happened."""
         # Missed heartbeats are counted, not timed: the supervisor may have been frozen too.
-        missed = 0
-        while (missed - 1) * HEARTBEAT_SECONDS < stall_seconds:
+        missed, frozen_seconds = 0, min(stall_seconds, _FROZEN_SECONDS)
+        while (missed - 1) * HEARTBEAT_SECONDS < frozen_seconds:
             try:
                 report = await asyncio.wait_for(self._next_report(), HEARTBEAT_SECONDS)
             except TimeoutError:
@@ -68,7 +69,8 @@ class Child:
             missed = 0
         self.process.kill()
         await self._exited()
-        return f"{self._name} stalled for {stall_seconds:g} s and was killed"
+        seconds = frozen_seconds if missed > 1 else stall_seconds
+        return f"{self._name} stalled for {seconds:g} s and was killed"
 
     async def stop(self, number: signal.Signals, seconds: float) -> None:
         """Send the signal, and kill it if it is still there after `seconds`."""
@@ -116,13 +118,13 @@ def _spawn(spec: ChildSpec, inherited: dict[str, int]) -> subprocess.Popen[bytes
             env=environment,
             pass_fds=list(inherited.values()),
             start_new_session=True,  # Ctrl-C is for the supervisor, which stops them in order
-            preexec_fn=partial(_die_with, os.getpid(), ctypes.CDLL(None)),
+            preexec_fn=partial(die_with, os.getpid(), ctypes.CDLL(None)),
         )
     except OSError as error:
         raise StartupError(f"cannot start a {spec.role} process: {error.strerror}") from error
 
 
-def _die_with(parent: int, libc: ctypes.CDLL) -> None:
+def die_with(parent: int, libc: ctypes.CDLL) -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)

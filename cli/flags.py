@@ -2,7 +2,7 @@
 
 A field `max_model_len` becomes `--max-model-len`, `WARMTURN_MAX_MODEL_LEN` and a key of the
 `--config` file, in that order of precedence. A field's metadata may hold `help`, `min`, `max`,
-`metavar`, `hidden` and `argument` (positional).
+`metavar`, `hidden`, `alias` and `argument` (positional).
 """
 
 import dataclasses
@@ -113,7 +113,8 @@ def _parameters(group: Any) -> Iterator[inspect.Parameter]:
     for field in dataclasses.fields(group):
         details = dict(field.metadata)
         declare = typer.Argument if details.pop("argument", False) else typer.Option
-        flag = declare(envvar=ENV_PREFIX + field.name.upper(), show_envvar=False, **details)
+        names = [flag_name(field.name), details.pop("alias")] if "alias" in details else []
+        flag = declare(*names, envvar=ENV_PREFIX + field.name.upper(), show_envvar=False, **details)
         default: Any = inspect.Parameter.empty
         if field.default is not dataclasses.MISSING:
             default = field.default

@@ -1,5 +1,7 @@
 """The `warmturn` command. Each subcommand imports what it needs, so only workers load torch."""
 
+import ctypes
+import os
 import signal
 import socket
 import sys
@@ -22,6 +24,7 @@ from ..wire.settings import (
     RouterSettings,
 )
 from . import bench, process
+from .children import die_with
 from .flags import with_flags
 from .logs import show_startup_error
 
@@ -134,6 +137,7 @@ def decode(
 def shard(index: int, steps: int, orders: int, log_level: str, log_format: str) -> None:
     """Follow the tensor-parallel worker that started this process, over the given sockets."""
     process.set_up(f"shard/{index}", log_level, log_format)
+    die_with(os.getppid(), ctypes.CDLL(None))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # its worker needs it for as long as it drains
     from ..worker.shards.follower import run_follower
 

@@ -77,7 +77,7 @@ class Membership:
         listed = [(name.role, address) for name in self.names for address in name.addresses]
         self._left |= dict.fromkeys(self._listed.difference(listed), now)
         self._listed = set(listed)
-        wanted = dict.fromkeys([*listed, *self._in_rosters()])
+        wanted = dict.fromkeys([*listed, *self._in_rosters(), *self._in_silent_groups()])
         for key in wanted:
             self._left.pop(key, None)
             if key not in self._all:
@@ -97,6 +97,13 @@ class Membership:
             for member in link.report.roster.members:
                 if member.id not in reached:
                     yield link.role, seen_from_here(member.address, link.address)
+
+    def _in_silent_groups(self) -> list[_Key]:
+        """While no rank of a listed group answers, no roster says which of them may come back."""
+        groups = {x.report.roster.group for key, x in self._all.items() if key in self._listed}
+        groups -= {"", *(x.report.roster.group for x in self._all.values() if x.connected)}
+        staying = (key for key in self._all if key not in self._left)
+        return [key for key in staying if self._all[key].report.roster.group in groups]
 
     def _drop(self, key: _Key) -> None:
         link = self._all.pop(key)

@@ -10,6 +10,7 @@ from ..wire.log_fields import about
 from .attempt import PAUSED, PREFILL_STUCK, Attempt
 from .choice import Choice
 from .cluster import Cluster
+from .losses import Losses
 from .metrics import RouterMetrics
 from .placer import Placer
 from .records import Records
@@ -42,7 +43,7 @@ class Run:
         self.attempt: Attempt | None = None  # the latest
         self._id, self._shared, self._deliver = request_id, shared, deliver
         self._start, self._choices = start, choices
-        self._losses = 0
+        self._losses = Losses()
         self._use_prefill = True
 
     async def begin(self, turn: Turn) -> None:
@@ -55,9 +56,10 @@ class Run:
         if failure.status != 503 and not (failure.status == 429 and start.resumed):
             raise RequestError(failure.message, status=failure.status, code=failure.code or None)
         blamed = failure.code not in (DRAINING, PAUSED, PREFILL_STUCK)
-        self._losses += blamed
-        if self._losses > self._shared.max_retries:
-            message = f"{failure.message}; the request is given up after {self._losses} attempts"
+        if blamed:
+            self._losses.add(failed.worker_id, failed.placement.route.decode.report)
+        if (losses := self._losses.count) > self._shared.max_retries:
+            message = f"{failure.message}; the request is given up after {losses} attempts"
             raise RequestError(message, status=503, code=LOST)
         self._use_prefill &= failure.code != PREFILL_STUCK
         await self._place(start, Turn.of(start, failed.placement.is_later))

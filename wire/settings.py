@@ -9,7 +9,7 @@ from .errors import StartupError
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 FloatType = Literal["auto", "float16", "bfloat16", "float32"]
-KvType = Literal["auto", "float16", "bfloat16", "float32", "fp8"]
+KvType = Literal["auto", "float16", "bfloat16", "float32", "fp8", "fp8_e4m3"]
 Routing = Literal["ppd", "pd", "local"]
 
 
@@ -47,7 +47,13 @@ class EngineSettings:
         "The size of each worker's KV pool. Default: what fits; on a CPU, up to 2 GiB.",
         min=16,
     )
-    tp: int = _flag(1, "Tensor-parallel ranks in each worker, all on one host.", min=1, max=64)
+    tp: int = _flag(
+        1,
+        "Tensor-parallel ranks in each worker, all on one host.",
+        min=1,
+        max=64,
+        alias="--tensor-parallel-size",
+    )
     gpu_memory_utilization: float = _flag(
         0.9, "The share of a GPU's memory to use. `serve` divides it among workers.", min=0, max=1
     )

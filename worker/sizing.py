@@ -34,7 +34,8 @@ class Size:
 
 def kv_cache_dtype(settings: EngineSettings, weights: str = "") -> str:
     if settings.kv_cache_dtype != "auto":
-        return "float8_e4m3fn" if settings.kv_cache_dtype == "fp8" else settings.kv_cache_dtype
+        given = settings.kv_cache_dtype
+        return "float8_e4m3fn" if given.startswith("fp8") else given
     # A GPU computes keys and values in the weights' type. A CPU computes them in float32, and
     # float16 then moves logprobs about a third as much as bfloat16 does.
     return weights if settings.device == "cuda" else "float16"

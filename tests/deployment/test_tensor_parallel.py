@@ -1,6 +1,9 @@
 """Workers of several shards, as real processes."""
 
 import contextlib
+import re
+import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +20,11 @@ IMPATIENT = {"worker.shards.link.SILENCE_SECONDS": 5}
 def follower_of(worker):
     (child,) = psutil.Process(worker.process.pid).children()
     return child
+
+
+def ignores_sigterm(process):
+    mask = re.search(r"SigIgn:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(mask, 16) >> (signal.SIGTERM - 1) & 1
 
 
 def has_ended(process):
@@ -90,10 +98,14 @@ def test_a_life_with_followers(worker, router, pools, expected):
         wait_until(lambda: has_ended(orphan), "the follower to end with its worker")
 
 
-def test_a_follower_that_dies_at_start_is_named(worker):
-    with worker("decode", "--tp=2") as decode:
-        wait_until(psutil.Process(decode.process.pid).children, "the follower")
-        follower_of(decode).kill()
+@pytest.mark.parametrize("fate", ["kill", "suspend"])
+def test_a_follower_that_is_lost_at_start_is_named(worker, fate):
+    constants = {"worker.shards.link.LOADING_SILENCE_SECONDS": 5}
+    with worker("decode", "--tensor-parallel-size=2", constants=constants) as decode:
+        children = psutil.Process(decode.process.pid).children
+        # Until it ignores SIGTERM, it would not yet end with its worker.
+        wait_until(lambda: any(map(ignores_sigterm, children())), "the follower")
+        getattr(follower_of(decode), fate)()
         assert decode.process.wait(60) == 1
         assert "tensor-parallel rank 1" in decode.log
 

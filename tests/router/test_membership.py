@@ -194,6 +194,15 @@ async def test_the_ranks_of_a_group_are_found_and_forgotten(world):
     form(2, ranks[:2])
     await world.shows(a="ready", b="ready", alone="ready")
 
+    await ranks[0].server.stop(None)
+    form(3, ranks[1:2])
+    await world.shows(a="unreachable", b="ready", alone="ready")
+    await ranks[1].server.stop(None)
+    await world.looked_up()
+    await world.shows(a="unreachable", b="unreachable", alone="ready")
+    await world.worker("b", "127.0.0.2")
+    await world.shows(a="unreachable", b="ready", alone="ready")
+
 
 @pytest.mark.parametrize("state", ["starting", "draining", "stalled"])
 @in_a_loop

@@ -17,6 +17,7 @@ from ...wire.shards_pb2 import ShardAnswer, ShardOrder
 from . import channel
 
 SILENCE_SECONDS = 10.0
+LOADING_SILENCE_SECONDS = 120.0  # loading a library holds the interpreter
 _PING_SECONDS = 1.0
 
 
@@ -27,7 +28,7 @@ class FollowerLink:
         self.loaded: asyncio.Future[ShardAnswer] = loop.create_future()
         self._waiting = {channel.CONNECTING: self.connecting, channel.LOADED: self.loaded}
         self._numbers, self._index = itertools.count(channel.LOADED + 1), index
-        self._writer: asyncio.StreamWriter  # once `listen` runs
+        self._writer: asyncio.StreamWriter  # once it is watched
         (self._steps, steps), (self._orders, orders) = socket.socketpair(), socket.socketpair()
         with steps, orders:
             descriptors = [steps.fileno(), orders.fileno()]
@@ -38,7 +39,7 @@ class FollowerLink:
                 stdin=subprocess.DEVNULL,
                 env=inherited | environment,
                 pass_fds=descriptors,
-                start_new_session=True,  # it ends when its sockets close
+                start_new_session=True,  # it ends with this process, and no sooner
             )
 
     def send(self, message: Message) -> None:
@@ -53,9 +54,12 @@ class FollowerLink:
             self._writer.write(channel.frame(order))
         return answer
 
-    async def listen(self) -> NoReturn:
-        """Raises StartupError once the follower is lost."""
+    async def watch(self) -> list[asyncio.Task[NoReturn]]:
+        """One of the tasks raises StartupError once the follower is lost."""
         answers, self._writer = await asyncio.open_connection(sock=self._orders)
+        return [asyncio.create_task(self._listen(answers)), asyncio.create_task(self._ping())]
+
+    async def _listen(self, answers: asyncio.StreamReader) -> NoReturn:
         try:
             while (answer := await channel.receive(answers, ShardAnswer)).number:
                 if not (waiting := self._waiting.pop(answer.number)).done():
@@ -64,16 +68,16 @@ class FollowerLink:
             raise self._lost("has exited, perhaps for lack of memory") from None
         raise self._lost(f"failed: {answer.error}")
 
-    async def ping(self) -> NoReturn:
+    async def _ping(self) -> NoReturn:
         """Silence is counted, not timed: this process may have been the one that was stopped."""
         while True:
             answered, silence = self.order(ShardOrder()).done, 0.0
             while not await _after_a_while(answered):
-                if (silence := silence + _PING_SECONDS) >= SILENCE_SECONDS:
-                    raise self._lost(f"has been silent for {SILENCE_SECONDS:g} s")
+                most = SILENCE_SECONDS if self.loaded.done() else LOADING_SILENCE_SECONDS
+                if (silence := silence + _PING_SECONDS) >= most:
+                    raise self._lost(f"has been silent for {most:g} s")
 
     def _lost(self, problem: str) -> StartupError:
-        self.process.kill()  # one that is stopped would not notice that its sockets have closed
         return StartupError(
             f"tensor-parallel rank {self._index} (pid {self.process.pid}) {problem}"
         )

@@ -64,7 +64,7 @@ class Team:
                 # A process computes on the first GPU that it sees.
                 own = {gpus.VISIBLE: ",".join(names[index:] + names[:index])} if names else {}
                 self.followers.append(link := FollowerLink(index, common, own))
-                self._watching.append(asyncio.create_task(link.listen()))
+                self._watching += await link.watch()
                 setup.index = index
                 link.send(setup)
 
@@ -75,7 +75,6 @@ class Team:
             await self._unless_lost(asyncio.gather(*(link.connecting for link in self.followers)))
             engine = await self._unless_lost(asyncio.to_thread(load))
             await self._unless_lost(asyncio.gather(*(link.loaded for link in self.followers)))
-        self._watching += [asyncio.create_task(link.ping()) for link in self.followers]
         self.engine = replace(engine, runner=LeadingRunner(engine.runner, self._send))
 
     def _send(self, step: ShardStep) -> None:
