@@ -181,6 +181,8 @@ def test_long_names_fit_and_stay_apart():
         ("config.drain_seconds=5", "drain_seconds"),
         ("config.api-key=secret", "name a Secret in `apiKey.secret`"),
         ("decode.config.host=0.0.0.0", "only router.config may have it"),
+        ("decode.config.tp=2", "the same tp"),
+        ("config.kv-cache-dtype=fp8,prefill.config.kv-cache-dtype=auto", "the same kv-cache-dtype"),
         ("config.model=other", "set `model`"),
         ("decode.groupSize=2,config.ep=4", "remove ep from its config"),
         ("env[0].name=WARMTURN_PORT,env[0].value=x", "put it in `config`"),
