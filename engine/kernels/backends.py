@@ -31,6 +31,7 @@ def load_kernels(backend: str, threads: int, duty: Duty) -> Kernels:
         try:
             # The check has an instance of its own, whose memory goes with it.
             check_kernels(fast[name](threads, duty), duty)
+            torch.cuda.empty_cache()
             return fast[name](threads, duty)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to check the {name} backend: {error}") from error

@@ -28,6 +28,8 @@ CASES = [(name, BF16, BF16) for name in PUBLISHED] + [
     ("large heads", BF16, BF16),
     ("odd sizes", BF16, BF16),
 ]
+BATCHES = [[range(9, 10)] * count for count in (1, 200)]
+BATCHES += [[range(count)] for count in (2, 20, 700, 1500, 4096)]
 SPECS = PUBLISHED | {"large heads": shape(8, 4, 256), "odd sizes": shape(5, dim=10, rank=22)}
 
 
@@ -106,20 +108,23 @@ def stack_bytes(kernel, folder):
 
 @pytest.mark.parametrize(("name", "dtype", "kv_dtype"), CASES, ids=str)
 def test_kernels_compile_for_sm_90_and_fit(compiled, tmp_path, name, dtype, kv_dtype):
-    spec = SPECS[name]
-    decodes = [[range(9, 10)] * count for count in (1, 200)]
-    for spans in (*decodes, *([range(count)] for count in (2, 20, 700, 1500, 4096))):
-        launch_everything(spec, dtype, kv_dtype, spans)
+    for spans in BATCHES:
+        launch_everything(SPECS[name], dtype, kv_dtype, spans)
     for kernel in compiled.values():
         assert ".target sm_90" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
         if dtype == kv_dtype == BF16:
             assert stack_bytes(kernel, tmp_path) == 0, f"{kernel.name} spills registers"
 
-    # Other numbers of rows must find their kernels ready.
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_other_numbers_of_rows_find_their_kernels_ready(compiled, name):
+    """Rows that are no multiple of 16 bytes would need more: Triton specializes on alignment."""
+    for spans in BATCHES:
+        launch_everything(PUBLISHED[name], BF16, BF16, spans)
     before = len(compiled)
     for spans in ([range(9, 10)] * 7, [range(5, 21)], [range(1), range(701)], [range(3001)]):
-        launch_everything(spec, dtype, kv_dtype, spans)
+        launch_everything(PUBLISHED[name], BF16, BF16, spans)
     assert len(compiled) == before
 
 

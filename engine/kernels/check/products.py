@@ -16,7 +16,7 @@ def embed(trial: Trial, vocabulary: int, width: int) -> None:
         kernels.record(lambda: kernels.embed(out, ids, matrix, 1.5))()
         return out
 
-    trial.compare("embed", compute)
+    trial.compare("embed", compute, wide=True)
 
 
 def norm(trial: Trial, width: int, *, wide_input: bool, wide_output: bool) -> None:
@@ -29,7 +29,7 @@ def norm(trial: Trial, width: int, *, wide_input: bool, wide_output: bool) -> No
         kernels.record(lambda: kernels.norm(out, source, weight, 0.25))()
         return out
 
-    trial.compare(f"norm of width {width}", compute)
+    trial.compare(f"norm of width {width}", compute, wide=wide_output)
 
 
 def linear(
@@ -90,7 +90,7 @@ def route(trial: Trial, rows: int, mixture: Mixture) -> None:
         matches = chosen[:, :, None] == torch.arange(mixture.experts, device=chosen.device)
         return (matches * weights[:, :, None]).sum(1)
 
-    trial.compare("route", compute)
+    trial.compare("route", compute, wide=True)
 
 
 def experts(

@@ -19,8 +19,6 @@ class Trial:
         self.kernels, self.duty = kernels, duty
         self.reference = ReferenceKernels(torch.get_num_threads(), duty.device)
         self._generator = torch.Generator(duty.device).manual_seed(0)
-        # Honest kernels differ by a few roundings of their activations, or by the order of a sum.
-        self.tolerance = max(6 * torch.finfo(kernels.dtype).eps, 1e-4)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """With a variance of 1. By default they are activations."""
@@ -34,12 +32,18 @@ class Trial:
     def weights(self, count: int, outputs: int, inputs: int) -> torch.Tensor:
         return self.vector(count, outputs, inputs).mul_(inputs**-0.5).to(self.duty.dtype)
 
-    def compare(self, what: str, compute: Callable[[Kernels], torch.Tensor]) -> None:
-        self.judge(what, compute(self.kernels), compute(self.reference))
+    def compare(
+        self, what: str, compute: Callable[[Kernels], torch.Tensor], *, wide: bool = False
+    ) -> None:
+        self.judge(what, compute(self.kernels), compute(self.reference), wide=wide)
 
-    def judge(self, what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    def judge(
+        self, what: str, actual: torch.Tensor, expected: torch.Tensor, *, wide: bool = False
+    ) -> None:
+        """Honest kernels differ by the order of a sum and, unless `wide`, by a few roundings."""
+        tolerance = max(0 if wide else 6 * torch.finfo(self.kernels.dtype).eps, 1e-4)
         typical = expected.square().mean().sqrt()
-        agree(what, actual.float(), expected, self.tolerance * (expected.abs() + typical))
+        agree(what, actual.float(), expected, tolerance * (expected.abs() + typical))
 
 
 def agree(what: str, actual: torch.Tensor, expected: torch.Tensor, bounds: torch.Tensor) -> None:

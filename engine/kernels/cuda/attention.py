@@ -85,6 +85,7 @@ class TritonAttention:
             BLOCK_M=height,
             num_warps=8 if height * self._block_dim > 8192 else 4,
             num_stages=2,
+            maxnreg=255,  # as in `tiling`
             **self._sizes,
         )
         if splits > 1:

@@ -31,6 +31,8 @@ def tiling(height: int, outputs: int, inputs: int, gated: bool, itemsize: int) -
         "BLOCK_K": max(min(depth * 2 // itemsize, covering(inputs)), LEAST_SIDE),
         "num_warps": warps,
         "num_stages": stages,
+        # Left alone, the assembler spills to fit more programs than shared memory has room for.
+        **({"maxnreg": 128} if height <= FEW_ROWS else {}),
     }
 
 
