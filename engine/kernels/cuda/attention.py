@@ -16,7 +16,7 @@ import triton.language as tl
 from ....wire.pages import PAGE_TOKENS
 from ...models.spec import ModelSpec
 from ..interface import Batch
-from .blocks import LEAST_SIDE, blocks_for, covering, within
+from .blocks import ALL_REGISTERS, LEAST_SIDE, blocks_for, covering, within
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _MOST_SPLITS = 32
@@ -85,7 +85,7 @@ class TritonAttention:
             BLOCK_M=height,
             num_warps=8 if height * self._block_dim > 8192 else 4,
             num_stages=2,
-            maxnreg=255,  # as in `tiling`
+            maxnreg=ALL_REGISTERS,
             **self._sizes,
         )
         if splits > 1:

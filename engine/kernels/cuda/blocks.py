@@ -5,6 +5,8 @@ import triton.language as tl
 
 # The shortest side of a product on the tensor cores.
 LEAST_SIDE = 16
+# Given no limit, the assembler may spill to fit more programs than shared memory has room for.
+ALL_REGISTERS = 255
 
 
 def covering(size: int) -> int:

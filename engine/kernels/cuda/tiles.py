@@ -5,7 +5,7 @@ from functools import cache
 import triton
 import triton.language as tl
 
-from .blocks import LEAST_SIDE, covering, inside
+from .blocks import ALL_REGISTERS, LEAST_SIDE, covering, inside
 
 FEW_ROWS = LEAST_SIDE
 # So many tiles of rows take each tile of weights in turn, while it is in the L2 cache.
@@ -31,8 +31,8 @@ def tiling(height: int, outputs: int, inputs: int, gated: bool, itemsize: int) -
         "BLOCK_K": max(min(depth * 2 // itemsize, covering(inputs)), LEAST_SIDE),
         "num_warps": warps,
         "num_stages": stages,
-        # Left alone, the assembler spills to fit more programs than shared memory has room for.
-        **({"maxnreg": 128} if height <= FEW_ROWS else {}),
+        # Tall tiles should stay small enough for two to share a multiprocessor.
+        **({"maxnreg": ALL_REGISTERS} if height <= FEW_ROWS else {}),
     }
 
 
