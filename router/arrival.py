@@ -12,6 +12,7 @@ class Arrival:
     def __init__(self, offered_id: str) -> None:
         self.at = time.monotonic()
         self.status = 0  # of its answer, or of the error that ended its stream
+        self.code: str | None = None  # of that error
         self._named_by_client = bool(_SANE_ID.fullmatch(offered_id))
         self.id = offered_id if self._named_by_client else f"req-{secrets.token_hex(12)}"
 

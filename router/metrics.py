@@ -64,7 +64,7 @@ class RouterMetrics:
             seconds_bounds(0.05, 2000),
         )
         self.forecast = histogram(
-            "ttft_forecast_ratio",
+            "time_to_first_token_forecast_ratio",
             "The time from placement to the first token, over its forecast.",
             list(_RATIO_BOUNDS),
             "route",

@@ -16,6 +16,14 @@ groups:
           summary: "{{ $labels.instance }} does not answer scrapes."
           description: The process is down or cut off. Read its log.
 
+      - alert: WarmturnNoRouter
+        expr: absent(warmturn_router_workers{job!=""})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No router is running.
+          description: None answers scrapes, so no request can be served.
+
       - alert: WarmturnNoDecodeWorker
         expr: warmturn_router_workers{job!="", role="decode", state="ready"} == 0
         for: 2m

@@ -5,8 +5,10 @@ from typing import Any
 import orjson
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from ...wire.errors import RequestError
+from .reception import arrival_of
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
@@ -28,7 +30,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
     }
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(error: RequestError, scope: Scope) -> Response:
+    arrival_of(scope).code = error.code
     return json_response(error_body(error), error.status, _HEADERS.get(error.status))
 
 
@@ -40,10 +43,14 @@ def install_error_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.url.path}"
-            response = error_response(RequestError(message, status=error.status_code))
+            response = error_response(
+                RequestError(message, status=error.status_code), request.scope
+            )
             response.headers.update(error.headers or {})
             return response
-        return error_response(error if isinstance(error, RequestError) else internal_error())
+        return error_response(
+            error if isinstance(error, RequestError) else internal_error(), request.scope
+        )
 
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

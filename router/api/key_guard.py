@@ -20,7 +20,7 @@ class KeyGuard:
             await self._app(scope, receive, send)
             return
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-        response = error_response(RequestError(message, status=401, code="invalid_api_key"))
+        response = error_response(RequestError(message, status=401, code="invalid_api_key"), scope)
         response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, send)
 

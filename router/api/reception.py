@@ -45,10 +45,11 @@ class Reception:
             log.exception("%s failed", arrival.id, extra=about(arrival.id))
         finally:
             if scope["method"] == "POST" and scope["path"] in COUNTED_PATHS:
-                self._count(arrival.id, scope["path"], arrival.status if complete else CLIENT_LEFT)
+                self._count(arrival, scope["path"], arrival.status if complete else CLIENT_LEFT)
 
-    def _count(self, request_id: str, path: str, status: int) -> None:
+    def _count(self, arrival: Arrival, path: str, status: int) -> None:
         self._metrics.requests.labels(path, status).inc()
         if status not in (200, CLIENT_LEFT):  # the error's message may quote the request
-            fields = about(request_id, path=path, status=status)
-            log.info("%s: %s ended with status %d", request_id, path, status, extra=fields)
+            fields = about(arrival.id, path=path, status=status, code=arrival.code)
+            cause = f"{status} ({arrival.code})" if arrival.code else status
+            log.info("%s: %s ended with status %s", arrival.id, path, cause, extra=fields)

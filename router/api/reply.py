@@ -69,10 +69,10 @@ class Reply(Response):
             log.exception("%s failed", arrival.id, extra=about(arrival.id))
             error = internal_error()
         if self._streaming:
-            arrival.status = error.status
+            arrival.status, arrival.code = error.status, error.code
             await _write(send, self._streaming.failure_events(error), last=True)
             return
-        response = error_response(error)
+        response = error_response(error, scope)
         if self._admission.draining:  # so that a retry can reach another router
             response.headers["connection"] = "close"
         await response(scope, receive, send)

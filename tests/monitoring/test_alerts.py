@@ -132,7 +132,7 @@ def test_promtool_accepts_the_rules():
     assert f"SUCCESS: {len(ALERTS)} rules found" in promtool("check", "rules", RULES)
 
 
-@pytest.mark.parametrize("name", ALERTS)
+@pytest.mark.parametrize("name", sorted(ALERTS.keys() - {"NoRouter"}))
 def test_an_alert_fires_only_for_the_release_in_trouble(name, tmp_path):
     rule, (series, labels, summary) = ALERTS[name], CASES[name]
     inputs = [
@@ -149,7 +149,18 @@ def test_an_alert_fires_only_for_the_release_in_trouble(name, tmp_path):
         "exp_labels": {"namespace": "n", "release": "troubled"} | labels | rule["labels"],
         "exp_annotations": rule["annotations"] | {"summary": summary},
     }
-    check = {"eval_time": f"{MINUTES}m", "alertname": rule["alert"], "exp_alerts": [firing]}
+    assert_alerts(rule, inputs, [firing], tmp_path)
+
+
+@pytest.mark.parametrize(("values", "fires"), [(level(0), False), ("1 1 stale", True), ("_", True)])
+def test_an_alert_fires_when_there_is_no_router(values, fires, tmp_path):
+    rule, series = ALERTS["NoRouter"], 'warmturn_router_workers{job="any"}'
+    firing = {"exp_labels": rule["labels"], "exp_annotations": rule["annotations"]}
+    assert_alerts(rule, [{"series": series, "values": values}], [firing] * fires, tmp_path)
+
+
+def assert_alerts(rule, inputs, expected, tmp_path):
+    check = {"eval_time": f"{MINUTES}m", "alertname": rule["alert"], "exp_alerts": expected}
     case = {"interval": "1m", "input_series": inputs, "alert_rule_test": [check]}
     (tmp_path / "case.yaml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": [case]}))
     assert "SUCCESS" in promtool("test", "rules", tmp_path / "case.yaml")

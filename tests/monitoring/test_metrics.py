@@ -97,7 +97,9 @@ def test_a_conversation_is_counted_token_for_token(running):
     assert router("generation_tokens_total") == 12 + 6 + 6
     assert router("inter_token_latency_seconds_count") == 11 + 5 + 5
     assert router("e2e_request_latency_seconds_count") == 2
-    assert [router("ttft_forecast_ratio_count", route=r) for r in ("remote", "local")] == [1, 1]
+    assert [
+        router("time_to_first_token_forecast_ratio_count", route=r) for r in ("remote", "local")
+    ] == [1, 1]
     assert router("http_requests_total", code="200") == router("http_requests_total") == 2
 
     assert (prefill("computed_tokens_total"), prefill("pulled_tokens_total")) == (99, 0)
@@ -248,6 +250,7 @@ def test_a_refusal_has_an_id_and_a_line(running):
     status, given = post(api, {"prompt": "a", "n": "xyzzy"})
     assert (status, given[:4]) == (400, "req-")
     assert [lines_of(api.process, name)[0]["status"] for name in ("mine", given)] == [401, 400]
+    assert lines_of(api.process, "mine")[0]["code"] == "invalid_api_key"
     assert "xyzzy" not in api.process.log
 
 
