@@ -21,13 +21,13 @@ fullnameOverride: ""
 # made at install and kept by upgrades.
 apiKey:
   enabled: true
-  secret: ""
+  existingSecret: ""
   key: api-key
 clusterToken:
-  secret: ""
+  existingSecret: ""
   key: cluster-token
 huggingFaceToken:
-  secret: ""
+  existingSecret: ""
   key: token
 
 # Downloaded models and compiled kernels, at /cache. By default each pod has its own, and loses it.
@@ -90,6 +90,7 @@ prefill:
   sharedMemory: 1Gi
   startupSeconds: 1800 # to download and load the model
   # minReadySeconds outlasts DNS caches, so routers know a new worker before the old one leaves.
+  # LeaderWorkerSet has no such field.
   rollout: {maxSurge: 1, maxUnavailable: 0, minReadySeconds: 30}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   autoscaling: # needs KEDA, and monitoring.prometheusUrl

@@ -39,6 +39,7 @@ ingress:
 
 monitoring:
   prometheusUrl: http://prometheus-operated.monitoring.svc:9090
+  # kube-prometheus-stack ignores these two unless they have `labels: {release: ITS_RELEASE}`.
   serviceMonitor: {enabled: true}
   alerts: {enabled: true}
   dashboard: {enabled: true}

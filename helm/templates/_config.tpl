@@ -17,8 +17,9 @@
   "prefill-ep" "set `prefill.config.ep` or `prefill.groupSize`"
   "ep-rank" "set `groupSize`"
   "ep-peer" "set `groupSize`"
-  "api-key" "name a Secret in `apiKey.secret`"
-  "cluster-token" "name a Secret in `clusterToken.secret`"
+  "worker-metrics" "workers are scraped themselves, and would be counted twice"
+  "api-key" "name a Secret in `apiKey.existingSecret`"
+  "cluster-token" "name a Secret in `clusterToken.existingSecret`"
 -}}
 {{- range $where := list "config" (printf "%s.config" .role) -}}
   {{- range $key, $value := ternary $values.config $own.config (eq $where "config") -}}
@@ -53,7 +54,7 @@
 
 {{/* Takes "root" and "value", which is apiKey or clusterToken. */}}
 {{- define "warmturn.secretName" -}}
-{{- (get .root.Values .value).secret | default (printf "%s-%s" (include "warmturn.name" .root) (kebabcase .value)) -}}
+{{- (get .root.Values .value).existingSecret | default (printf "%s-%s" (include "warmturn.name" .root) (kebabcase .value)) -}}
 {{- end }}
 
 {{- define "warmturn.secretReference" -}}

@@ -90,7 +90,7 @@ volumeMounts:
 - {name: HF_HOME, value: /cache/huggingface}
 - name: WARMTURN_CLUSTER_TOKEN
   valueFrom: {{- include "warmturn.secretReference" (dict "root" .root "value" "clusterToken") | nindent 4 }}
-{{- if $values.huggingFaceToken.secret }}
+{{- if $values.huggingFaceToken.existingSecret }}
 - name: HF_TOKEN
   valueFrom: {{- include "warmturn.secretReference" (dict "root" .root "value" "huggingFaceToken") | nindent 4 }}
 {{- end }}
@@ -106,7 +106,10 @@ volumeMounts:
   valueFrom:
     fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']"}
 {{- end }}
-{{- else if $values.apiKey.enabled }}
+{{- else }}
+- {{ include "warmturn.noGpus" . }}
+{{- end }}
+{{- if and (eq .role "router") $values.apiKey.enabled }}
 - name: WARMTURN_API_KEY
   valueFrom: {{- include "warmturn.secretReference" (dict "root" .root "value" "apiKey") | nindent 4 }}
 {{- end }}

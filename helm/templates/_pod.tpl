@@ -17,17 +17,23 @@ securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* NVIDIA's base image asks for every GPU on the node, even in a pod that was given none. */}}
+{{- define "warmturn.noGpus" -}}
+{name: NVIDIA_VISIBLE_DEVICES, value: void}
+{{- end }}
+
 {{/* The pod template of a router or a worker. */}}
 {{- define "warmturn.pod" -}}
 {{- $own := get .root.Values .role -}}
 {{- $labels := include "warmturn.roleSelector" . | fromYaml -}}
 {{- if ne .role "router" }}{{ $labels = include "warmturn.workerLabel" . | fromYaml | merge $labels }}{{ end -}}
-{{- $checksum := dict "checksum/config" (include "warmturn.config" . | sha256sum) -}}
+{{- /* Unlike a ConfigMap, this stays as it is for old pods while a rollout is under way or stuck. */ -}}
+{{- $config := dict "warmturn-config" (include "warmturn.config" .) -}}
 {{- $spec := include "warmturn.podSpec" . | fromYaml -}}
 {{- range $field, $value := $own.podSpec }}{{ $_ := set $spec $field $value }}{{ end -}}
 metadata:
   labels: {{- merge $labels $own.podLabels | toYaml | nindent 4 }}
-  annotations: {{- merge $checksum $own.podAnnotations | toYaml | nindent 4 }}
+  annotations: {{- merge $config $own.podAnnotations | toYaml | nindent 4 }}
 spec: {{- toYaml $spec | nindent 2 }}
 {{- end }}
 
@@ -50,7 +56,10 @@ containers:
   - {{- include "warmturn.container" . | nindent 4 }}
 volumes:
   - name: config
-    configMap: {name: {{ include "warmturn.roleName" . }}}
+    downwardAPI:
+      items:
+        - path: config.yaml
+          fieldRef: {fieldPath: "metadata.annotations['warmturn-config']"}
   - name: temporary
     emptyDir: {}
   - name: cache

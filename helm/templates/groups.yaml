@@ -25,8 +25,8 @@ spec:
     leaderTemplate:
       metadata:
         labels: {{- merge (include "warmturn.roleSelector" $this | fromYaml) $own.podLabels | toYaml | nindent 10 }}
-        annotations:
-          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+        {{- $stay := dict "cluster-autoscaler.kubernetes.io/safe-to-evict" "false" "karpenter.sh/do-not-disrupt" "true" }}
+        annotations: {{- merge (deepCopy $own.podAnnotations) $stay | toYaml | nindent 10 }}
       spec:
         {{- include "warmturn.podBasics" $ | nindent 8 }}
         {{- with $own.podSpec.priorityClassName }}
@@ -35,6 +35,20 @@ spec:
         {{- with $.Values.router.nodeSelector }}
         nodeSelector: {{- toYaml . | nindent 10 }}
         {{- end }}
+        affinity:
+          {{- with $.Values.router.affinity.nodeAffinity }}
+          nodeAffinity: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          {{- /* One node must not hold every group's anchor. */}}
+          podAntiAffinity:
+            preferredDuringSchedulingIgnoredDuringExecution:
+              - weight: 100
+                podAffinityTerm:
+                  topologyKey: kubernetes.io/hostname
+                  labelSelector:
+                    matchLabels:
+                      {{- include "warmturn.roleSelector" $this | nindent 22 }}
+                      leaderworkerset.sigs.k8s.io/worker-index: "0"
         tolerations:
           {{- /* The ranks need nothing from it, so a failed node is no reason to delete it. */}}
           - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute}
@@ -46,6 +60,7 @@ spec:
           - name: anchor
             {{- include "warmturn.containerBasics" $ | nindent 12 }}
             command: [sh, -c, "trap 'exit 0' TERM; sleep infinity & wait"]
+            env: [{{ include "warmturn.noGpus" $ }}]
             resources:
               limits: {cpu: 50m, memory: 32Mi}
     workerTemplate: {{- include "warmturn.pod" $this | nindent 6 }}

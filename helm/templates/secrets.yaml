@@ -1,6 +1,6 @@
 {{- range $value := ternary (list "clusterToken" "apiKey") (list "clusterToken") .Values.apiKey.enabled }}
 {{- $given := get $.Values $value }}
-{{- if not $given.secret }}
+{{- if not $given.existingSecret }}
 {{- $name := include "warmturn.secretName" (dict "root" $ "value" $value) }}
 {{- $kept := (lookup "v1" "Secret" $.Release.Namespace $name).data | default dict }}
 ---

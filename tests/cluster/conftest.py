@@ -59,7 +59,9 @@ def release(cluster):
 
 def _add_node(kubernetes, name, labels, devices=None):
     taints = [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}] if devices else []
-    capacity = {"cpu": "64", "memory": "512Gi", "pods": "110"} | (devices or {})
+    capacity = {"cpu": "64", "memory": "512Gi", "ephemeral-storage": "100Gi", "pods": "110"} | (
+        devices or {}
+    )
     node = {
         "metadata": {"name": name, "labels": labels | {"kubernetes.io/hostname": name}},
         "spec": {"taints": taints},

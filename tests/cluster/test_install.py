@@ -37,12 +37,12 @@ def places(release, label, **wanted):
     }
 
 
-def checksums(release):
+def configs(release):
     templates = [x["spec"]["template"] for x in release.list("deployments")]
     sets = release.list("leaderworkersets")
     templates += [x["spec"]["leaderWorkerTemplate"]["workerTemplate"] for x in sets]
     return {
-        x["metadata"]["labels"][COMPONENT]: x["metadata"]["annotations"]["checksum/config"]
+        x["metadata"]["labels"][COMPONENT]: x["metadata"]["annotations"]["warmturn-config"]
         for x in templates
     }
 
@@ -59,10 +59,10 @@ def test_an_example_installs_upgrades_and_uninstalls(release, example, tmp_path)
     secrets = [release.secret("api-key"), release.secret("cluster-token")]
     assert secrets[0] != secrets[1]
     assert min(map(len, secrets)) >= 32
-    before = checksums(release)
+    before = configs(release)
 
     release.upgrade(values, {"decode": {"config": {"pin": 5}}})
-    assert [role for role, now in checksums(release).items() if now != before[role]] == ["decode"]
+    assert [role for role, now in configs(release).items() if now != before[role]] == ["decode"]
     assert [release.secret("api-key"), release.secret("cluster-token")] == secrets
 
     release.helm("uninstall", release.name)
@@ -79,6 +79,10 @@ def test_groups_keep_to_a_rack_and_the_pools_to_a_zone(release):
             racks = places(release, RACK, name=f"warmturn-{role}-group", group_index=group)
             assert len(racks) == 1
     assert len(places(release, RACK)) > 1
+    anchors = [
+        x for x in release.pods("decode") if "warmturn-worker" not in x["metadata"]["labels"]
+    ]
+    assert len({pod["spec"]["nodeName"] for pod in anchors}) == 2
     assert len(places(release, ZONE)) == 1
 
 

@@ -31,7 +31,7 @@ def env(manifests, role):
 
 def settings(manifests, role, folder):
     path = folder / "config.yaml"
-    path.write_text(manifests["ConfigMap", f"warmturn-{role}"]["data"]["config.yaml"])
+    path.write_text(template(manifests, role)["metadata"]["annotations"]["warmturn-config"])
     return parse([*template(manifests, role)["spec"]["containers"][0]["args"], f"--config={path}"])
 
 
@@ -72,7 +72,9 @@ def test_config_reaches_the_program_as_it_was_meant(tmp_path):
 
 def test_secrets_of_the_users_own_are_only_referred_to():
     names = {"apiKey": "API_KEY", "clusterToken": "CLUSTER_TOKEN", "huggingFaceToken": "HF_TOKEN"}
-    manifests = render({value: {"secret": "mine", "key": key} for value, key in names.items()})
+    manifests = render(
+        {value: {"existingSecret": "mine", "key": key} for value, key in names.items()}
+    )
     assert "Secret" not in [kind for kind, _ in manifests]
     for role in ROLES:
         sources = [x for x in env(manifests, role).values() if "secretKeyRef" in x]
@@ -179,8 +181,12 @@ def test_long_names_fit_and_stay_apart():
         ("decode.replicas=-1", "/decode/replicas"),
         ("model=", "/model"),
         ("config.drain_seconds=5", "drain_seconds"),
-        ("config.api-key=secret", "name a Secret in `apiKey.secret`"),
+        ("config.api-key=secret", "name a Secret in `apiKey.existingSecret`"),
         ("decode.config.host=0.0.0.0", "only router.config may have it"),
+        ("huggingFaceToken.secret=hf_x", "'secret' not allowed"),
+        ("config.worker-metrics=true", "counted twice"),
+        ("config.tp=2,decode.groupSize=2", "both tp and expert parallelism"),
+        (r"decode.resources.limits.nvidia\.com/gpu=1", "set image.variant=cuda"),
         ("decode.config.tp=2", "the same tp"),
         ("config.kv-cache-dtype=fp8,prefill.config.kv-cache-dtype=auto", "the same kv-cache-dtype"),
         ("config.model=other", "set `model`"),

@@ -17,8 +17,9 @@ spec:
       {{- include "warmturn.containerBasics" . | nindent 6 }}
       command: [python, -c, {{ .Files.Get "files/send_request.py" | quote }}]
       args: ["http://{{ $name }}.{{ .Release.Namespace }}.svc:{{ int .Values.service.port }}"]
-      {{- if .Values.apiKey.enabled }}
       env:
+        - {{ include "warmturn.noGpus" . }}
+      {{- if .Values.apiKey.enabled }}
         - name: API_KEY
           valueFrom: {{- include "warmturn.secretReference" (dict "root" . "value" "apiKey") | nindent 12 }}
       {{- end }}

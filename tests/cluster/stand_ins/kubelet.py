@@ -150,7 +150,11 @@ class Run(threading.Thread):
         if secret := source.get("secretKeyRef"):
             data = self._get("secrets", secret["name"])["data"]
             return base64.b64decode(data[secret["key"]]).decode()
-        fields = {f"metadata.labels['{name}']": value for name, value in self.labels.items()}
+        fields = {
+            f"metadata.{part}['{name}']": value
+            for part in ("labels", "annotations")
+            for name, value in self.pod["metadata"].get(part, {}).items()
+        }
         return (fields | {"status.podIP": self.host.address})[source["fieldRef"]["fieldPath"]]
 
     def _volume(self, volume):
@@ -161,8 +165,8 @@ class Run(threading.Thread):
             )
         (folder := self._folder / volume["name"]).mkdir()
         if "emptyDir" not in volume:
-            for name, text in self._get("configmaps", volume["configMap"]["name"])["data"].items():
-                (folder / name).write_text(text)
+            for item in volume["downwardAPI"]["items"]:
+                (folder / item["path"]).write_text(self._value(item))
         return folder
 
     def _get(self, plural, name):

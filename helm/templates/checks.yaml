@@ -8,13 +8,14 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- range $role := prepend (include "warmturn.pools" . | fromJsonArray) "router" }}
-{{- $this := dict "root" $ "role" $role }}
----
-apiVersion: v1
-kind: ConfigMap
-{{ include "warmturn.metadata" (dict "root" $ "role" $role "name" (include "warmturn.roleName" $this)) }}
-data:
-  config.yaml: |
-    {{- include "warmturn.config" $this | nindent 4 }}
+
+{{- range $role := include "warmturn.pools" . | fromJsonArray }}
+{{- $config := include "warmturn.config" (dict "root" $ "role" $role) | fromYaml }}
+{{- if and (gt (int $config.ep) 1) (gt (int $config.tp) 1) }}
+{{- fail (printf "%s cannot have both tp and expert parallelism (ep or groupSize)" $role) }}
+{{- end }}
+{{- $gpus := dig "limits" "nvidia.com/gpu" 0 (get $.Values $role).resources }}
+{{- if and (int $gpus) (eq $.Values.image.variant "cpu") (not $.Values.image.tag) }}
+{{- fail (printf "%s has a GPU that the CPU image cannot use: set image.variant=cuda" $role) }}
+{{- end }}
 {{- end }}
