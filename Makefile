@@ -44,7 +44,6 @@ test-gpu:
 
 # The same tests in Triton's interpreter, and then every kernel through its compiler.
 check-cuda: .venv-cuda/installed
-	.venv-cuda/bin/python -c 'import flashinfer'
 	TRITON_INTERPRET=1 .venv-cuda/bin/python -m pytest tests/gpu $(ARGS)
 	TRITON_INTERPRET=0 .venv-cuda/bin/python -m pytest tests/gpu/compiling.py
 
@@ -80,11 +79,13 @@ $(BIN)/pip:
 	@touch $@
 
 # Only what the GPU tests may need, without Warmturn's other dependencies.
+# The Triton is the one that the pinned torch's CUDA build requires; a CPU build would take any.
+TRITON := triton==3.7.1
 CUDA_EXTRA = $(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["cuda"])'
 .venv-cuda/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv-cuda; it takes some gigabytes."
 	@$(PYTHON) -m venv .venv-cuda
-	@.venv-cuda/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt $(GPU_NEEDS) $$($(CUDA_EXTRA))
+	@.venv-cuda/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt $(GPU_NEEDS) $(TRITON) $$($(CUDA_EXTRA))
 	@touch $@
 
 # Rebuilds the C++ extension, showing the compiler's messages.

@@ -1,6 +1,7 @@
 """The check at start, and the fallbacks, with the real kernels."""
 
 import logging
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -67,6 +68,15 @@ def test_wrong_attention_in_flashinfer_falls_back_to_triton(
 def test_what_flashinfer_lacks_is_named(load, flashinfer_kernels, work, lack):
     with pytest.raises(StartupError, match=f"FlashInfer has no attention for {lack}"):
         load("cuda", work)
+
+
+@pytest.mark.flashinfer
+def test_flashinfer_finds_its_build_tool_without_an_activated_venv(
+    flashinfer_kernels, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    flashinfer_kernels(duty())
+    assert shutil.which("ninja")
 
 
 def test_a_wrong_triton_kernel_falls_back_to_the_reference(load, device, monkeypatch, caplog):

@@ -4,6 +4,9 @@ Its kernels are always named. Left to choose, it could switch in mid-service to 
 checked, and stop for a minute to compile it. It reads lengths on the host, so it gets them there.
 """
 
+import os
+import shutil
+import sysconfig
 from typing import Any
 
 import flashinfer
@@ -31,6 +34,7 @@ class FlashInfer:
     version: str = flashinfer.__version__
 
     def __init__(self, duty: Duty) -> None:
+        _find_ninja()
         self.duty = duty
         self.workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=duty.device)
         self.hopper = bool(is_sm90a_supported(duty.device))
@@ -58,6 +62,13 @@ class FlashInfer:
         if self.duty.spec.latent:
             return _LatentPlan(self, fallback, rows, pages, captured)
         return _DecodePlan(self, rows, pages) if captured else _MixedPlan(self, rows, pages)
+
+
+def _find_ninja() -> None:
+    """FlashInfer builds with the ninja on PATH. pip's is there only if the venv was activated."""
+    if not shutil.which("ninja"):
+        folders = (*os.get_exec_path(), sysconfig.get_path("scripts"))
+        os.environ["PATH"] = os.pathsep.join(folders)
 
 
 def _shapes(duty: Duty) -> dict[str, Any]:
