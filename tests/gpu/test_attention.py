@@ -110,10 +110,10 @@ def test_stored_values_round_as_torch_does_and_saturate(triton_kernels, kv_dtype
 def test_slots_that_were_never_written_cannot_affect_a_result(either_kernels, kind):
     work = duty(spec := COMMON[kind])
     trial = Trial(kernels := either_kernels(work), work)
-    for span in (range(20, 21), range(18, 21)):
+    for span in (range(68, 69), range(66, 69), range(69)):  # the last is for FlashAttention-3
         batch, queries = paging.Step(trial, [span]).batch(kernels), trial.random(len(span), 2048)
         before = attend(kernels, spec, batch, queries)
-        _, last, spare = batch.pages.tolist()
+        *_, last, spare = batch.pages.tolist()
         batch.cache[spare] = batch.cache[last, ..., 5:, :] = batch.cache[:, 0] = torch.nan
         assert torch.equal(attend(kernels, spec, batch, queries), before)
 
@@ -122,11 +122,12 @@ def test_slots_that_were_never_written_cannot_affect_a_result(either_kernels, ki
 def test_pages_past_the_reach_of_32_bit_offsets(either_kernels, kind):
     work = duty(spec := COMMON[kind])
     trial = Trial(kernels := either_kernels(work), work)
-    batch, queries = paging.Step(trial, [range(13, 20)]).batch(kernels), trial.random(7, 2048)
+    batch = paging.Step(trial, [range(20, 21), range(65)]).batch(kernels)
+    queries = trial.random(66, 2048)
     first = 2**32 // batch.cache[0].numel() + 1
     cache = batch.cache.new_empty(first + len(batch.cache), *batch.cache.shape[1:])
     cache[first:] = batch.cache
-    plan = kernels.plan(spec, cache, rows=7, pages=3, captured=False)
+    plan = kernels.plan(spec, cache, rows=66, pages=9, captured=False)
     far = replace(batch, pages=batch.pages + first, cache=cache, plan=plan)
     plan.update(far.positions.cpu(), far.tables.cpu(), far.pages.cpu())
     results = []
