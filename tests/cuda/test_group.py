@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import ErrorType
 
 from tests.gpu.rigs import random_tokens, simulated, whole_prompt
 from tests.gpu.test_overlap import FAMILY, run_steps
+from tests.support.servers import wait_until
 from warmturn.decode.overlap import Always, Measured
 from warmturn.engine.cuda import collectives
 from warmturn.engine.cuda.collectives import GpuCollectives
@@ -134,6 +135,7 @@ def test_a_step_that_hangs_in_nccl_is_aborted_and_runs_in_the_next_epoch(group, 
         monkeypatch.setattr(collectives, "LAYERS_SECONDS", 0.05)
     survivors = three.start([prompt(1)], [], [prompt(9)])[::2]
     assert reached.wait(30)
+    wait_until(lambda: all(rank.steps == 2 for rank in three.ranks.values()), "the hosts to meet")
     for rank in (0, 2):
         if cause == "a new roster":
             three.lanes[rank].abandon(cause)

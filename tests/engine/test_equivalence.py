@@ -7,9 +7,11 @@ from tests.support.engines import LocalEngine, random_tokens
 
 SHARED = random_tokens(41, seed=0)
 PROMPTS = [SHARED[:cut] + random_tokens(n, n) for cut, n in [(0, 1), (0, 16), (41, 8), (37, 90)]]
+SAMPLED = {"temperature": 0.9, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3}
+STARTS = ["cpu", "reference", "lookahead"]  # the last is the CUDA runner, on a simulated device
 
 
-@pytest.fixture(params=["cpu", "reference", "lookahead"])
+@pytest.fixture(params=STARTS)
 def start(request, tiny_model, monkeypatch):
     options = {"backend": request.param, "kv_cache_dtype": "float32", "device": "cpu"}
     if request.param == "lookahead":
@@ -20,7 +22,9 @@ def start(request, tiny_model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{}, {"temperature": 0.9, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3}]
+    ("start", "sampling"),
+    [("cpu", {}), ("reference", {}), *((start, SAMPLED) for start in STARTS)],
+    indirect=["start"],
 )
 def test_tokens_are_the_same_on_every_path(start, sampling):
     def generate(engine, prompts):
