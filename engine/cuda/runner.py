@@ -46,7 +46,7 @@ class CudaRunner(Runner):
         self.device, self._kv_dtype = device, kv_dtype
         self.max_tokens, self.max_sequences, self.max_length = max_tokens, max_sequences, max_length
         self.buckets = Buckets(max_sequences if kernels.capturable else 0)
-        self.decoding = False  # whether each sequence of this step has one row
+        self._decoding = False  # whether each sequence of this step has one row
         self._started: Plan | None = None  # its layers are queued, and its head is not
         self._graphs: Graphs[None] = Graphs(device)
         self._plans: dict[tuple[int, int] | bool, AttentionPlan] = {}
@@ -123,7 +123,7 @@ class CudaRunner(Runner):
         return self._activations[rows], batch
 
     def run_alone(self, rows: int, kv_only: bool) -> None:
-        if self.decoding and (bucket := self.buckets.holding(rows)):
+        if self._decoding and (bucket := self.buckets.holding(rows)):
             self.prepare(slice(0, bucket), captured=True)
             self._graphs.run(bucket, lambda: self._forward(bucket, kv_only=False))
         elif rows:
@@ -145,7 +145,7 @@ class CudaRunner(Runner):
         rows = self._inputs.fill(chunks, self.buckets.largest)
         if any(chunk.follows is not None for chunk in chunks):
             self._inputs.take_drawn(rows)
-        self.decoding = all(len(chunk.tokens) <= 1 for chunk in chunks)
+        self._decoding = all(len(chunk.tokens) <= 1 for chunk in chunks)
         return schedule(rows, plan.kv_only)
 
     def _launch_head(self, plan: Plan) -> Callable[[], list[Result]]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..experts.lane import GroupBroken, Lane, describe
-from ..experts.schedule import Half, halves, interleave, record_stages
+from ..experts.schedule import Half, StepShape, halves, interleave, record_stages
 from ..experts.timeline import Timeline
 from .collectives import GpuCollectives
 from .exchange import FixedExchange
@@ -56,11 +56,11 @@ class GpuSchedule:
         self._lane, self._size, self._timeline = lane, size, timeline
         self._device = exchanges.runner.device
 
-    def run(self, rows: int, most_rows: int, kv_only: bool, split: bool) -> Callable[[], None]:
+    def run(self, rows: int, shape: StepShape) -> Callable[[], None]:
         collectives, began = self._lane.collectives, self._device.mark(timed=True)
         assert isinstance(collectives, GpuCollectives)
         try:
-            marks = self._queue(collectives, rows, most_rows, kv_only, split)
+            marks = self._queue(collectives, rows, shape)
         except Exception as error:
             # Calls that are already queued would wait for ever, and only an abort ends them.
             broken = self._lane.abandoned or isinstance(error, dist.DistError)
@@ -95,13 +95,11 @@ class GpuSchedule:
 
         return check
 
-    def _queue(
-        self, collectives: GpuCollectives, rows: int, most_rows: int, kv_only: bool, split: bool
-    ) -> Marks:
-        """The capacity follows from `most_rows`, so a rank may replay while another does not."""
-        runner = self._runner
+    def _queue(self, collectives: GpuCollectives, rows: int, shape: StepShape) -> Marks:
+        """NCCL needs all ranks to capture, replay or launch together, so only `shape` decides."""
+        runner, (most_rows, decoding, kv_only, split) = self._runner, shape
         bucket = runner.buckets.holding(most_rows)
-        captured = runner.decoding and bucket is not None
+        captured = decoding and bucket is not None
         capacity = bucket or most_rows
         parts = halves(capacity if captured else rows, split)
         for _, part in parts:

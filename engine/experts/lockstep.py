@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..runner import Runner
 from ..step import Plan, Result
 from .dispatch import Dispatch
 from .lane import Lane
-from .schedule import CpuSchedule, Schedule
+from .schedule import CpuSchedule, Schedule, StepShape
 from .timeline import Timeline
 
 
@@ -70,7 +71,7 @@ class Lockstep:
         self.company = Company()
         self.split = False
         self._runner, self._lane, self._splitting = runner, lane, splitting
-        self._timeline, self._most_rows = timeline, 0
+        self._timeline = timeline
         self._size, self._place = len(shares), list(shares).index(rank)
         owners = {
             expert: place
@@ -98,7 +99,6 @@ class Lockstep:
             self._splitting.observe(self.work, self.split, timing)
         self.steps += 1
         self.work = Work.of_group([Work(*part[:4]) for part in parts])
-        self._most_rows = max(part.tokens for part in parts)
         others = parts[: self._place] + parts[self._place + 1 :]
         self.company = Company(
             streams=any(part.draws for part in others),
@@ -108,8 +108,10 @@ class Lockstep:
         if not self.work.tokens:
             return self._runner.execute(plan)
         tokens = "+".join(str(part.tokens) for part in parts)
+        most_rows, decoding = max(p.tokens for p in parts), not any(p.prompts for p in parts)
+        shape = StepShape(most_rows, decoding, self.work.draws == 0, self.split)
         with self._timeline.span("step", f"step of {tokens} tokens"):
-            return self._runner.execute(plan, self._run_layers)
+            return self._runner.execute(plan, partial(self._run_layers, shape))
 
     def _swap(self, plan: Plan) -> list[_Part]:
         work, busy = plan.work(), self._timeline.busy
@@ -121,7 +123,7 @@ class Lockstep:
         swapping = self._lane.start(lambda collectives: collectives.swap(own))
         return [_Part(*part) for part in self._lane.wait(swapping)]
 
-    def _run_layers(self, rows: int, kv_only: bool) -> Callable[[], None] | None:
+    def _run_layers(self, shape: StepShape, rows: int, kv_only: bool) -> Callable[[], None] | None:
         if self._size == 1:
             return self._schedule.run_alone(rows, kv_only)
-        return self._schedule.run(rows, self._most_rows, self.work.draws == 0, self.split)
+        return self._schedule.run(rows, shape)

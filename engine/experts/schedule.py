@@ -27,15 +27,22 @@ from .timeline import Timeline
 _Spans = Callable[..., AbstractContextManager[None]]  # like `Timeline.span`
 
 
+class StepShape(NamedTuple):
+    """What all ranks know of a step, and know alike."""
+
+    most_rows: int  # of any rank
+    decoding: bool  # no sequence on any rank has more than one row
+    kv_only: bool
+    split: bool
+
+
 class Schedule(Protocol):
     """Both methods return what a `LayerSchedule` does."""
 
     seconds: float  # that the layers of the last `run` took
 
-    def run(
-        self, rows: int, most_rows: int, kv_only: bool, split: bool
-    ) -> Callable[[], None] | None:
-        """All but `rows` is the same on every rank."""
+    def run(self, rows: int, shape: StepShape) -> Callable[[], None] | None:
+        """`rows` are this rank's."""
 
     def run_alone(self, rows: int, kv_only: bool) -> Callable[[], None] | None:
         """For the last rank of a group."""
@@ -65,8 +72,8 @@ class CpuSchedule:
         self._exchanges = [LaneExchange(lane, dispatch) for dispatch in dispatches]
         self._stages = lru_cache(RECORDED_SHAPES)(partial(record_stages, runner))
 
-    def run(self, rows: int, most_rows: int, kv_only: bool, split: bool) -> None:
-        start = time.perf_counter()
+    def run(self, rows: int, shape: StepShape) -> None:
+        start, (most_rows, _, kv_only, split) = time.perf_counter(), shape
         both = [
             Half(name, exchange, *self._stages(part.start, part.stop, kv_only))
             for (name, part), exchange in zip(halves(rows, split), self._exchanges, strict=False)

@@ -93,7 +93,8 @@ def test_any_mix_of_batches_gives_the_logits_of_one_rank(group, splitting, eager
         ]
         # One rank pads a graph and one has only padding. In the last step the third has a prompt.
         three.assert_sound(streams, [], [prompt(24 + n, 0, 23 + n) if n < 3 else prompt(4, 1)])
-    assert [runner.device.replays for runner in three.runners] == [2, 2, 1]
+    # NCCL allows no step in which only some of the ranks replay.
+    assert [runner.device.replays for runner in three.runners] == [1, 1, 1]
     assert {rank.split for rank in three.ranks.values()} == {splitting is Always}
 
 

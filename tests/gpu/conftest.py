@@ -1,6 +1,8 @@
 """The same tests run on a GPU, and with TRITON_INTERPRET=1 on the CPU."""
 
+import os
 from importlib.util import find_spec
+from shutil import which
 
 import pytest
 import torch
@@ -10,14 +12,16 @@ from tests.gpu.rigs import Gpu, simulated
 from tests.simulated.device import SimulatedDevice
 from warmturn.engine.cuda.device import Device
 
-HAS_FLASHINFER = find_spec("flashinfer") is not None
+# On a GPU FlashInfer compiles its kernels, and pip brings no compiler.
+_NVCC = which("nvcc") or which("nvcc", path=os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin")
+HAS_FLASHINFER = find_spec("flashinfer") is not None and (INTERPRETED or _NVCC is not None)
 
 
 def pytest_report_header():
     where = "Triton's interpreter" if INTERPRETED else "no GPU"
     if torch.cuda.is_available() and not INTERPRETED:
         where = torch.cuda.get_device_name()
-    absent = "" if HAS_FLASHINFER else "; FlashInfer is not installed, so it is not tested"
+    absent = "" if HAS_FLASHINFER else "; FlashInfer or nvcc is missing, so it is not tested"
     return f"device: {where}; torch {torch.__version__}{absent}"
 
 

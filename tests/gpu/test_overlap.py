@@ -9,6 +9,7 @@ from tests.gpu.rigs import random_tokens, whole_prompt
 from warmturn.engine.cuda.collectives import GpuCollectives
 from warmturn.engine.cuda.schedule import Exchanges, GpuSchedule
 from warmturn.engine.experts.lane import Lane
+from warmturn.engine.experts.schedule import StepShape
 from warmturn.engine.experts.timeline import Timeline
 from warmturn.engine.step import Plan
 
@@ -24,7 +25,7 @@ def run_steps(gpu, split):
     traces = []
 
     def layers(rows, kv_only):
-        return schedule.run(rows, rows, kv_only, split)
+        return schedule.run(rows, StepShape(rows, rows == len(sequences), kv_only, split))
 
     try:
         lane.wait(lane.start(lambda collectives: None))
