@@ -83,7 +83,7 @@ class TritonAttention:
             *(batch.positions[rows], batch.tables[rows], batch.pages, tiles, self._scale),
             query_stride=own.queries.stride(0),
             BLOCK_M=height,
-            num_warps=8 if height * self._block_dim > 8192 else 4,
+            num_warps=8 if height * max(self._block_dim, 128) > 8192 else 4,
             num_stages=2,
             maxnreg=ALL_REGISTERS,
             **self._sizes,
