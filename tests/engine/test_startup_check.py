@@ -113,7 +113,7 @@ def test_a_backend_for_another_device_is_refused(backend, device):
 
 
 def test_make_test_gpu_fails_without_a_gpu_before_it_installs_anything():
-    command = ["make", "test-gpu", "GPU=", f"PYTHON={sys.executable}"]
+    command = ["make", "--no-print-directory", "test-gpu", "GPU=", f"PYTHON={sys.executable}"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode != 0
     assert "needs an NVIDIA GPU" in result.stderr

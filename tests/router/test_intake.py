@@ -10,6 +10,7 @@ from warmturn.router.api import intake
 from warmturn.router.api.errors import error_response
 from warmturn.router.api.intake import Intake
 from warmturn.router.api.lanes import Lane, on_loop
+from warmturn.router.arrival import Arrival
 from warmturn.wire.errors import RequestError
 
 LARGE = b" " * (2 << 20)
@@ -36,7 +37,7 @@ def test_a_body_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setattr(intake, "MAX_BODY_SECONDS", 0.05)
     with pytest.raises(RequestError, match=r"limit of 0\.05 s") as raised:
         asyncio.run(Intake().receive(request_of(b"{")[0], as_it_is))
-    response = error_response(raised.value)
+    response = error_response(raised.value, {"warmturn.arrival": Arrival("")})
     assert (response.status_code, response.headers["connection"]) == (408, "close")
 
 
