@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..router.model import Model
-from ..wire.addresses import join_address, listen
+from ..wire.addresses import WILDCARDS, join_address, listen
 from ..wire.checkpoint import Checkpoint
 from ..wire.credentials import worker_credentials
 from ..wire.group_settings import GroupSettings
@@ -86,7 +86,7 @@ def serve(
 
 
 def _announce(host: str, port: int, model: str, has_key: bool) -> None:
-    url = "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    url = "http://" + join_address(WILDCARDS.get(host, host), port)
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     key = ' -H "Authorization: Bearer $WARMTURN_API_KEY"' if has_key else ""
     print(

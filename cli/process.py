@@ -22,7 +22,7 @@ REPORT_FD = "_WARMTURN_REPORT_FD"
 LISTENER_FD = "_WARMTURN_LISTENER_FD"
 
 
-def set_up(role: str, log_level: str, log_format: str = "text") -> None:
+def set_up(role: str, log_level: str, log_format: str) -> None:
     # Until there is something to stop in order, Ctrl-C must not wait for a download or a load.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() == 1:  # a container's first process has no default actions

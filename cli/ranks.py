@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..wire.addresses import check_address, is_loopback, join_address, listen, reserve_port
+from ..wire.addresses import (
+    WILDCARDS,
+    check_address,
+    is_loopback,
+    join_address,
+    listen,
+    reserve_port,
+)
 from ..wire.checkpoint import Checkpoint
 from ..wire.errors import StartupError
 from ..wire.group_settings import GroupSettings, RankSettings
@@ -21,8 +28,6 @@ from .supervisor import supervise
 
 log = logging.getLogger(__name__)
 
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
 
 def worker_specs(
     role: str,
@@ -35,7 +40,7 @@ def worker_specs(
     """One worker's processes on this machine, by address. Rank 0 takes `common.port`."""
     wanted = [common.port] + [0] * (group.ep - 1)
     ports = [reserved.enter_context(reserve_port(common.host, p)).getsockname()[1] for p in wanted]
-    addresses = [join_address(_WILDCARDS.get(common.host, common.host), port) for port in ports]
+    addresses = [join_address(WILDCARDS.get(common.host, common.host), port) for port in ports]
     # Ranks compute at the same moments, so they cannot lend each other cores.
     threads, specs = max(limits.usable_cores() // (group.ep * portions[0].engine.tp), 1), {}
     for rank, (address, port, portion) in enumerate(zip(addresses, ports, portions, strict=True)):
@@ -96,7 +101,7 @@ def find_seat(common: CommonSettings, group: GroupSettings, given: RankSettings)
         raise StartupError(f"--ep-rank {rank} needs an --ep of more than {rank}, not {group.ep}")
     if rank is None or group.ep == 1:
         return None
-    if not peers and (rank > 0 or common.host in _WILDCARDS):
+    if not peers and (rank > 0 or common.host in WILDCARDS):
         raise StartupError("--ep-rank needs --ep-peer HOST:PORT, the address of rank 0")
     for peer in peers:
         check_address(peer, "--ep-peer")

@@ -63,10 +63,10 @@ class CpuRunner(Runner):
         for source, target in plan.copies:
             self.cache[target] = self.cache[source]
         results = [Result() for _ in plan.chunks]
-        wanted = list(wanted_rows(plan.chunks))
         schedule(self._fill_inputs(plan.chunks), plan.kv_only)
-        if not self.samples:
+        if not self.model.shard.leads:  # it has no head
             return results
+        wanted = list(wanted_rows(plan.chunks))
         all_logits = self._logits_of([row for row, _, _ in wanted])
         for (_, index, token), logits in zip(wanted, all_logits, strict=True):
             try:

@@ -26,9 +26,6 @@ class Runner(ABC):
     def __init__(self, model: Decoder, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
         self.shares: list[Share] = []
-        self.samples = (
-            model.shard.leads
-        )  # otherwise it runs the same layers, and its results are blank
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
         """Raises MemoryError."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import NoReturn
 
-from ..wire.addresses import is_loopback
+from ..wire.addresses import is_loopback, join_address, split_address
 from .link import Link
 from .names import Name
 
@@ -136,9 +136,9 @@ class Membership:
 
 def seen_from_here(member: str, reporter: str) -> str:
     """Ranks on one host know each other by loopback, which is then the host of their reporter."""
-    (host, _, port), reporter_host = member.rpartition(":"), reporter.rpartition(":")[0]
-    if is_loopback(host.strip("[]")) and not is_loopback(reporter_host.strip("[]")):
-        return f"{reporter_host}:{port}"
+    (host, port), (reporter_host, _) = split_address(member), split_address(reporter)
+    if is_loopback(host) and not is_loopback(reporter_host):
+        return join_address(reporter_host, port)
     return member
 
 

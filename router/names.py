@@ -6,7 +6,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
-from ..wire.addresses import join_address
+from ..wire.addresses import join_address, split_address
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,7 @@ class Name:
         self.role, self.given = role, given
         self.addresses: list[str] = []
         self.problem = ""
-        host, _, port = given.rpartition(":")
-        self._host, self._port, self._resolver = host.strip("[]"), int(port), resolver
+        (self._host, self._port), self._resolver = split_address(given), resolver
         self._literal = _is_ip_address(self._host)
 
     async def look_up(self) -> None:

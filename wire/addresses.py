@@ -8,9 +8,17 @@ from collections.abc import Iterator
 
 from .errors import StartupError
 
+# The hosts that mean every address, each with the one that reaches it from this machine.
+WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def check_address(address: str, flag: str) -> None:

@@ -24,7 +24,7 @@ class Head:
         self._logits = torch.empty(rows, model.spec.vocabulary, device=device.place)
 
     def launch(
-        self, chunks: list[Chunk], residual: torch.Tensor, drawn: torch.Tensor, samples: bool
+        self, chunks: list[Chunk], residual: torch.Tensor, drawn: torch.Tensor
     ) -> Callable[[], list[Result]]:
         """Queue it all. Each token that is drawn also goes to its row of `drawn`.
 
@@ -32,7 +32,8 @@ class Head:
         """
         self._sampler.next_step()
         results = [Result() for _ in chunks]
-        readings = list(self._queue(chunks, residual, drawn, results)) if samples else []
+        has_head = self._model.shard.leads
+        readings = list(self._queue(chunks, residual, drawn, results)) if has_head else []
         ended = self._device.mark()
 
         def finish() -> list[Result]:

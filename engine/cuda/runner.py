@@ -150,7 +150,7 @@ class CudaRunner(Runner):
 
     def _launch_head(self, plan: Plan) -> Callable[[], list[Result]]:
         residual, drawn = self._activations.residual, self._inputs.drawn
-        return self._head.launch(plan.chunks, residual, drawn, self.samples)
+        return self._head.launch(plan.chunks, residual, drawn)
 
     def _forward(self, rows: int, kv_only: bool) -> None:
         x, batch = self.inputs(slice(0, rows))

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import Store
+
+from ..gloo import connect_gloo
 
 _Value = TypeVar("_Value")
 
@@ -35,12 +36,8 @@ class Collectives:
     """
 
     def __init__(self, store: Store, place: int, size: int, host: str) -> None:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        # By default gloo listens on whatever the host's name resolves to.
-        options._devices = [gloo.create_device(hostname=host)]
-        options._threads, options._timeout = 1, _CONNECT_TIMEOUT
-        self._group, self._place, self._size = gloo(store, place, size, options), place, size
+        self._group = connect_gloo(store, place, size, host, _CONNECT_TIMEOUT)
+        self._place, self._size = place, size
         self._calls: defaultdict[int, list[Any]] = defaultdict(list)
 
     def expect(self, exchange: int, buffers: Mapping[int, NDArray[Any]]) -> None:

@@ -14,13 +14,14 @@ from ...engine.experts.timeline import Timeline
 from ...engine.models.mixture import Share
 from ...engine.step import Plan
 from ...wire import group_pb2 as pb
+from ...wire.addresses import split_address
 from ...wire.costs import Work
 from ...wire.errors import StartupError
 from .. import limits
 from ..executor import Outcome
 from ..loading import Engine
 from .rendezvous import Rendezvous
-from .seat import Seat, host_of
+from .seat import Seat
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Epoch:
         runner, exchanges = engine.runner, engine.exchanges
         self._seat, self._runner = seat, runner
         self._gpu = exchanges.runner.device if exchanges else None
-        hosts = {member.rank: host_of(member.address) for member in roster.members}
+        hosts = {member.rank: split_address(member.address)[0] for member in roster.members}
         ranks, host = list(hosts), hosts[seat.rank]
         self._neighbours = [rank for rank in ranks if hosts[rank] == host]
         connect = partial(GpuCollectives, self._gpu) if self._gpu else Collectives

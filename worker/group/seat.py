@@ -5,7 +5,7 @@ import logging
 import socket
 from dataclasses import dataclass
 
-from ...wire.addresses import join_address
+from ...wire.addresses import WILDCARDS, join_address, split_address
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +29,14 @@ class Seat:
 
 async def reachable_address(host: str, port: int, seat: Seat) -> str:
     """Where the others can call this rank: for a wildcard, its address on the way to them."""
-    if host not in ("0.0.0.0", "::"):
+    if host not in WILDCARDS:
         return join_address(host, port)
     family, warned = socket.AF_INET if host == "0.0.0.0" else socket.AF_UNSPEC, False
     while True:
         for peer in seat.peers:
-            name, _, peer_port = peer.rpartition(":")
             try:
                 found = await asyncio.get_running_loop().getaddrinfo(
-                    name.strip("[]"), peer_port, family=family, type=socket.SOCK_DGRAM
+                    *split_address(peer), family=family, type=socket.SOCK_DGRAM
                 )
                 with socket.socket(found[0][0], socket.SOCK_DGRAM) as route:
                     route.connect(found[0][4])  # this sends nothing
@@ -47,7 +46,3 @@ async def reachable_address(host: str, port: int, seat: Seat) -> str:
                     log.warning("waiting for a route to %s: %s", peer, error)
                 warned = True
         await asyncio.sleep(_RETRY_SECONDS)
-
-
-def host_of(address: str) -> str:
-    return address.rpartition(":")[0].strip("[]")

@@ -1,13 +1,12 @@
 """Connects the shards of one worker, which are all on one host."""
 
 from datetime import timedelta
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, FileStore
 
 from ...engine.cuda.device import Device
+from ...engine.gloo import connect_gloo
 from ...engine.models.shard import Cut, Shard
 
 # Pings find a shard that is lost or stopped. One that is loading may keep the others waiting.
@@ -22,10 +21,7 @@ def connect(path: str, cut: Cut, on_gpu: bool) -> Shard:
         device = Device()
         place, group = device.place, device.connect(store, cut.index, cut.count, loopback=True)
     else:
-        gloo: Any = dist.ProcessGroupGloo
-        settings = gloo._Options()
-        settings._devices, settings._threads = [gloo.create_device(hostname="127.0.0.1")], 1
-        group = gloo(store, cut.index, cut.count, settings)
+        group = connect_gloo(store, cut.index, cut.count, "127.0.0.1")
 
     def all_reduce(tensor: torch.Tensor) -> None:
         if work := group.allreduce([tensor], options):
