@@ -82,6 +82,12 @@ class DecodeSettings:
     pin: str = _flag(
         "learned", "How long KV is pinned after a tool call.", metavar="learned|off|SECONDS"
     )
+    num_speculative_tokens: int = _flag(
+        8,
+        "The most tokens that a step guesses for a stream from its own text; 0 guesses none.",
+        min=0,
+        max=32,
+    )
 
     def __post_init__(self) -> None:
         if self.pin not in ("learned", "off") and not re.fullmatch(r"\d*\.?\d+", self.pin):
