@@ -11,7 +11,7 @@ import torch
 from ..memory import Arena
 from ..models.spec import Routing
 from . import _native
-from .interface import Bank, Batch, Kernels, Matrix, Program
+from .interface import WEIGHED_BLOCK, Bank, Batch, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
@@ -34,7 +34,7 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         usable = dict(_native.instruction_sets())
         self._instruction_set = instruction_set or next(iter(usable))
-        self._lanes = usable[self._instruction_set]
+        self.lanes = usable[self._instruction_set]
         self._arena = Arena()
         self._recording: _Recording | None = None
         self.description = f"cpu backend ({self._instruction_set}), {threads} threads"
@@ -53,12 +53,12 @@ class CpuKernels(Kernels):
         rest = iter(weights)
         first = next(rest)
         rows, inputs = first.shape
-        outputs, panel = rows // (2 if gated else 1), 2 * self._lanes
+        outputs, panel = rows // (2 if gated else 1), 2 * self.lanes
         shape = (count, -(-rows // panel), -(-inputs // _DEPTH) * _DEPTH, panel)
         data = self._arena.zeros(shape, first.dtype)
         for target, source in zip(data, chain([first], rest), strict=True):
             one = Matrix(target[None], outputs, inputs, gated, None)
-            self.record(partial(self._call, "pack", *_matrix(one), source, source[-outputs:]))()
+            self.record(partial(self.emit, "pack", *_matrix(one), source, source[-outputs:]))()
         return Matrix(data, outputs, inputs, gated, bias)
 
     def record(self, calls: Callable[[], None]) -> Program:
@@ -74,10 +74,10 @@ class CpuKernels(Kernels):
         self._end_part().parts.append(function)
 
     def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
-        self._call("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
+        self.emit("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
 
     def norm(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
-        self._call("norm", out, x, weight, *x.shape, float(eps))
+        self.emit("norm", out, x, weight, *x.shape, float(eps))
 
     def linear(
         self,
@@ -89,7 +89,7 @@ class CpuKernels(Kernels):
         accumulate: bool = False,
     ) -> None:
         rows = x.shape[0]
-        self._call("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
+        self.emit("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
 
     def rotate_and_store(
         self,
@@ -101,17 +101,15 @@ class CpuKernels(Kernels):
     ) -> None:
         norms, heads = head_norms or (None, None), _heads(qkv, batch)
         paging = self._paging(batch, layer)
-        self._call("rotate_and_store", qkv, heads, batch.rotation, *norms, float(eps), *paging)
+        self.emit("rotate_and_store", qkv, heads, batch.rotation, *norms, float(eps), *paging)
 
     def attend(
         self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
     ) -> None:
-        self._call(
-            "attend", out, qkv, _heads(qkv, batch), float(scale), *self._paging(batch, layer)
-        )
+        self.emit("attend", out, qkv, _heads(qkv, batch), float(scale), *self._paging(batch, layer))
 
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
-        self._call("linear_by_head", out, x, len(x), len(matrix.data), *_matrix(matrix))
+        self.emit("linear_by_head", out, x, len(x), len(matrix.data), *_matrix(matrix))
 
     def store_latent(
         self,
@@ -124,7 +122,7 @@ class CpuKernels(Kernels):
     ) -> None:
         sizes = (rotary_queries.shape[1] // batch.rotation.shape[1], len(norm))
         rest = (batch.rotation, norm, float(eps), *self._paging(batch, layer))
-        self._call("store_latent", latents, rotary_queries, *sizes, *rest)
+        self.emit("store_latent", latents, rotary_queries, *sizes, *rest)
 
     def attend_latent(
         self,
@@ -136,7 +134,7 @@ class CpuKernels(Kernels):
     ) -> None:
         heads = rotary_queries.shape[1] // batch.rotation.shape[1]
         attend = (queries, queries, heads, float(scale), *self._paging(batch, layer))
-        self._call("attend_latent", *attend, rotary_queries, queries.shape[1] // heads)
+        self.emit("attend_latent", *attend, rotary_queries, queries.shape[1] // heads)
 
     def route(
         self,
@@ -148,7 +146,7 @@ class CpuKernels(Kernels):
     ) -> None:
         sizes = (*logits.shape, chosen.shape[1])
         rule = (routing.renormalize, routing.groups, routing.top_groups, float(routing.scale))
-        self._call("route", chosen, weights, logits, bias, *sizes, *rule)
+        self.emit("route", chosen, weights, logits, bias, *sizes, *rule)
 
     def experts(
         self,
@@ -161,7 +159,16 @@ class CpuKernels(Kernels):
     ) -> None:
         sizes = (x.shape[0], bank.down.data.shape[0], chosen.shape[1])
         matrices = (*_matrix(bank.gate_up), *_matrix(bank.down))
-        self._call("experts", out, x, chosen, weights, bank.held, *sizes, *matrices, float(scale))
+        self.emit("experts", out, x, chosen, weights, bank.held, *sizes, *matrices, float(scale))
+
+    def weigh(
+        self,
+        peaks: torch.Tensor,
+        totals: torch.Tensor,
+        logits: torch.Tensor,
+        temperatures: torch.Tensor,
+    ) -> None:
+        self.emit("weigh_logits", peaks, totals, logits, temperatures, *logits.shape, WEIGHED_BLOCK)
 
     @staticmethod
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
@@ -185,7 +192,8 @@ class CpuKernels(Kernels):
             recording.calls.clear()
         return recording
 
-    def _call(self, operation: str, *fields: _Field) -> None:
+    def emit(self, operation: str, *fields: _Field) -> None:
+        """Adds a call to the program that is being recorded."""
         recording = self._current()
         values: list[int | float] = []
         for value in fields:

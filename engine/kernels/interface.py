@@ -21,6 +21,9 @@ LATENT_LAYOUT = "layer-token-latent"
 # backend takes it.
 PADDING = -1
 
+# `Kernels.weigh` sums this many tokens at a time, and gives no weight to an exponent below that.
+WEIGHED_BLOCK, LOWEST_EXPONENT = 256, -60
+
 Program = Callable[[], None]
 
 
@@ -228,3 +231,20 @@ class Kernels(ABC):
 
         A choice of PADDING adds nothing, whatever the row and the weight hold.
         """
+
+    def weigh(
+        self,
+        peaks: torch.Tensor,
+        totals: torch.Tensor,
+        logits: torch.Tensor,
+        temperatures: torch.Tensor,
+    ) -> None:
+        """Each row's largest logit, or NaN, and by block its sums of exp((logit - peak) / T).
+
+        The totals mean nothing where the temperature is 0 or the peak is not finite.
+        """
+        peaks.copy_(logits.amax(1))
+        exponents = (logits - peaks[:, None]) / temperatures[:, None]
+        weights = exponents.exp() * (exponents >= LOWEST_EXPONENT)
+        padded = torch.nn.functional.pad(weights, (0, -logits.shape[1] % WEIGHED_BLOCK))
+        totals.copy_(padded.view(*totals.shape, WEIGHED_BLOCK).sum(2))

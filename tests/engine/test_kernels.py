@@ -153,6 +153,20 @@ def test_linear_by_head(cpu, rows, heads):
     compare(cpu, compute)
 
 
+@pytest.mark.parametrize("width", [1, 256, 1003])
+def test_weigh(cpu, width):
+    logits, temperatures = torch.randn(5, width) * 9, torch.tensor([1, 0.05, 2, 1, 1])
+    logits[3, -1], logits[4, width // 2] = torch.nan, torch.inf
+
+    def compute(kernels):
+        peaks, totals = torch.empty(5), torch.empty(5, -(-width // 256))
+        run(kernels, "weigh", peaks, totals, logits, temperatures)
+        assert not peaks[3:].isfinite().any()
+        return peaks[:3], totals[:3]
+
+    compare(cpu, compute)
+
+
 def make_batch(spans, tables, cache, angles):
     """spans: the (start, end) positions of each sequence in this step."""
     positions = torch.cat([torch.arange(*span) for span in spans]).int()

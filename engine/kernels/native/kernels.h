@@ -16,6 +16,8 @@ namespace {
 #include "experts.h"
 #include "attention.h"
 #include "latent.h"
+#include "weigh.h"
+#include "peak.h"
 // clang-format on
 
 template <class Arguments, void (*kernel)(const Arguments&)>
@@ -44,6 +46,9 @@ const InstructionSet kernels = {
         OPERATION(AttendLatent, attend_latent),
         OPERATION(Route, route),
         OPERATION(Experts, experts),
+        OPERATION(Weigh, weigh_logits),
+        OPERATION(ReadMemory, read_memory),
+        OPERATION(MultiplyAdds, multiply_adds),
     },
 };
 

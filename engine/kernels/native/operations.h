@@ -133,13 +133,32 @@ struct Experts {
   double scale;
 };
 
+struct Weigh {
+  float *peaks, *totals;
+  const float *logits, *temperatures;
+  int64_t rows, width, block;
+};
+
+struct ReadMemory {
+  float* out;  // by task
+  const char* data;
+  int64_t tasks, task_bytes, streams, ahead;
+};
+
+constexpr int kPeakChains = 12;
+
+struct MultiplyAdds {
+  float* out;  // by task
+  int64_t tasks, rounds;
+};
+
 struct Operation {
   const char* name;
   size_t argument_bytes;
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 11;
+constexpr int kOperations = 14;
 
 struct InstructionSet {
   const char* name;
