@@ -5,10 +5,14 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 NATIVE := $(wildcard engine/kernels/native/*)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 
-.PHONY: serve test cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
+.PHONY: serve benchmark test cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
 
 serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
+
+# `make benchmark PEER=URL` also measures a running server. `ARGS=--help` lists the parts.
+benchmark: install
+	@exec $(BIN)/python -m benchmarks.speed $(if $(MODEL),--model $(MODEL)) $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 # `make test ARGS="tests/engine -x"` runs only those.
 ifdef ARGS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
-_WIDTH, _HEIGHT = 480, 270
+WIDTH, HEIGHT = 480, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 462, 10, 226
 _COLOURS = 6
 _MOST_MARKED_POINTS = 50
@@ -50,17 +50,23 @@ def plot(
     lines = [line for line in lines if line.points]
     if not lines:
         return ""
+    shapes = draw(x_name, y_name, lines, whole_x=whole_x)
+    legend = "".join(f'<li class="{_style(line)}">{escape(line.name)}</li>' for line in lines)
+    return (
+        f"<figure><figcaption>{escape(title)}</figcaption>"
+        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
+        f'{shapes}</svg><ul class="legend">{legend}</ul></figure>'
+    )
+
+
+def draw(x_name: str, y_name: str, lines: Sequence[Line], *, whole_x: bool = False) -> str:
+    """The axes and the lines, styled by class."""
     xs = _Axis([x for line in lines for x, _ in line.points], _LEFT, _RIGHT, whole_x)
     ys = _Axis([y for line in lines for _, y in line.points], _BOTTOM, _TOP)
     shapes = [*_frame(xs, ys, x_name, y_name)]
     for line in lines:
         shapes += _curve(line, xs, ys)
-    legend = "".join(f'<li class="{_style(line)}">{escape(line.name)}</li>' for line in lines)
-    return (
-        f"<figure><figcaption>{escape(title)}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
-        f'{"".join(shapes)}</svg><ul class="legend">{legend}</ul></figure>'
-    )
+    return "".join(shapes)
 
 
 def _frame(xs: _Axis, ys: _Axis, x_name: str, y_name: str) -> Iterator[str]:
@@ -72,7 +78,7 @@ def _frame(xs: _Axis, ys: _Axis, x_name: str, y_name: str) -> Iterator[str]:
         y = ys.place(tick)
         yield f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
         yield f'<text class="end" x="{_LEFT - 6}" y="{y + 4}">{tick:,.10g}</text>'
-    yield f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 8}">{escape(x_name)}</text>'
+    yield f'<text x="{(_LEFT + _RIGHT) / 2}" y="{HEIGHT - 8}">{escape(x_name)}</text>'
     middle = (_TOP + _BOTTOM) / 2
     yield f'<text transform="translate(12 {middle}) rotate(-90)">{escape(y_name)}</text>'
 

@@ -1,0 +1,161 @@
+"""Measures Warmturn, and with --peer a running server on the same cores, in alternating rounds.
+
+Flags that are not listed here go to `warmturn serve`. The peer must have the same model at the same
+precision, 32 slots and room for 2,304 tokens in each.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import itertools
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import get_args
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from warmturn.bench.client import public_url
+from warmturn.bench.errors import BenchError
+from warmturn.bench.provenance import describe_hardware
+from warmturn.bench.settings import ToolChoice, flag
+from warmturn.engine.kernels import peak
+from warmturn.engine.models.families import read_spec
+from warmturn.engine.models.weights import Weights
+from warmturn.wire.checkpoint import Checkpoint
+from warmturn.wire.errors import StartupError
+from warmturn.wire.settings import DEFAULT_MODEL, EngineSettings
+from warmturn.worker import limits, sizing
+
+from .. import local_server
+from . import cliffs, parts
+from .demands import Demands
+from .plots import drawings
+from .results import Figure, Origin, Results, Sweep
+from .streams import complete
+from .tables import markdown
+
+# In the order that they run. Decode is first, since a new peer puts its prompts in adjacent slots.
+_SERVED = {
+    "decode": parts.decode,
+    "prefill-512": parts.prefill_short,
+    "prefill-2048": parts.prefill_long,
+    "lone": parts.lone,
+    "agent": parts.agent,
+    "gap": parts.gap,
+}
+_PARTS = [*_SERVED, "sweep"]
+
+
+def parse() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("make benchmark", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL)
+    add("--quantization", choices=["int8"], help="as for serve; the peer then needs Q8_0")
+    add("--peer", metavar="URL")
+    add("--peer-command", default="", help="how the peer was started, for the record")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="decode includes prefill-512")
+    add("--rounds", type=int, default=3)
+    add("--tool-choice", choices=get_args(ToolChoice), default="named", help="as in the bench")
+    add("--note", default="", help="keeps this run's figures apart from the model's others")
+    add("--out", type=Path, default=Path("build/speed"), help="for results.json and the plots")
+    add("--report", action="store_true", help="measure nothing, and show what --out holds")
+    options, flags = parser.parse_known_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if options.quantization:
+        flags.append(f"--quantization={options.quantization}")
+    return options, flags
+
+
+def engine_settings(flags: list[str]) -> EngineSettings:
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    for field in dataclasses.fields(EngineSettings):
+        if field.type is not bool:
+            parser.add_argument(flag(field.name), default=argparse.SUPPRESS)
+    try:
+        return TypeAdapter(EngineSettings).validate_python(vars(parser.parse_known_args(flags)[0]))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise BenchError(f"{flag(str(problem['loc'][0]))}: {problem['msg']}") from error
+
+
+def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | Sweep]:
+    settings, checkpoint = engine_settings(flags), Checkpoint.find(options.model)
+    dtype = Weights(checkpoint, settings.dtype).dtype
+    kv_dtype = getattr(torch, sizing.kv_cache_dtype(settings, str(dtype).removeprefix("torch.")))
+    quantized = options.quantization == "int8"
+    demands = Demands(read_spec(checkpoint), 1 if quantized else dtype.itemsize, kv_dtype.itemsize)
+    origin = Origin(
+        model=options.model,
+        weights="int8" if quantized else f"{8 * dtype.itemsize}-bit",
+        note=options.note,
+        command=f"python -m benchmarks.speed {shlex.join(_without_peer_command(sys.argv[1:]))}",
+        peer_command=options.peer_command,
+        date=date.today().isoformat(),
+    )
+    threads = settings.threads or limits.usable_cores()
+    chosen = set(options.parts) - ({"prefill-512"} if "decode" in options.parts else set())
+    with contextlib.ExitStack() as servers:
+
+        def warmed(url: str) -> str:
+            complete(url, rig.prompts(1, 2 * parts.SHORT), 4)
+            return url
+
+        @functools.cache
+        def serve(*own: str) -> str:
+            every = ("--num-speculative-tokens=0", *flags, *own)
+            return warmed(servers.enter_context(local_server.serve(options.model, *every)).url)
+
+        def measure_limits() -> tuple[float, float]:
+            return peak.read_bytes_per_second(threads), peak.flops_per_second(threads)
+
+        peer = options.peer and public_url(options.peer)
+        rig = parts.Rig(
+            origin, options.rounds, demands, measure_limits, serve, peer, options.tool_choice
+        )
+        if peer:
+            warmed(peer)
+        for name, part in _SERVED.items():
+            if name in chosen:
+                yield from part(rig)
+    if "sweep" in chosen:
+        yield from cliffs.sweep(origin, settings, options.rounds)
+
+
+def _without_peer_command(words: list[str]) -> Iterator[str]:
+    for before, word in itertools.pairwise(["", *words]):
+        if before != "--peer-command" and not word.startswith("--peer-command"):
+            yield word
+
+
+def main() -> None:
+    options, flags = parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that our servers are stopped
+    path = options.out / "results.json"
+    if options.report:
+        results = Results.read(path)
+    else:
+        results = Results.continued(path, describe_hardware())
+        options.out.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(measure(options, flags)) as measurements:
+            for measured in measurements:
+                results.merge(measured)
+                results.write(path)
+    for name, drawing in drawings(results):
+        (options.out / name).write_text(drawing)
+    print(markdown(results))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (BenchError, StartupError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted; --report shows the figures that were finished")

@@ -1,0 +1,77 @@
+"""Times single decode steps on the engine, over batch sizes and context lengths."""
+
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from warmturn.engine.step import Chunk, Draw, Plan
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.pages import PAGE_TOKENS, pages_for
+from warmturn.wire.settings import CommonSettings, EngineSettings
+from warmturn.worker.loading import load_engine
+
+from .parts import CONTEXT
+from .results import Origin, Sweep
+from .streams import SAMPLING
+
+LIMIT = 1.3
+_MOST_STREAMS, _LONGEST = 64, 8192
+_SUSPECT = 1.15
+_RETRIES = 5
+
+
+def excesses(times: Mapping[int, float]) -> dict[int, float]:
+    """Each inner point's time, over the time interpolated from its two neighbours."""
+    xs = sorted(times)
+    return {
+        x: times[x] / (times[a] + (times[b] - times[a]) * (x - a) / (b - a))
+        for a, x, b in zip(xs, xs[1:], xs[2:], strict=False)
+    }
+
+
+def least_times(xs: Sequence[int], step: Callable[[int], float], passes: int) -> dict[int, float]:
+    """Noise only adds time, and comes in bursts, so a point's samples are a whole pass apart."""
+    times = dict.fromkeys(xs, float("inf"))
+    for number in range(passes + _RETRIES):
+        again = xs if number < passes else [x for x, by in excesses(times).items() if by > _SUSPECT]
+        for x in again:
+            times[x] = min(times[x], step(x))
+    return times
+
+
+def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Sweep]:
+    pool_tokens = (_MOST_STREAMS + 1) * CONTEXT
+    engine = load_engine(CommonSettings(origin.model), replace(settings, kv_tokens=pool_tokens))
+    runner, sampling = engine.runner, pb.Sampling(**SAMPLING)
+    # Unwritten pages would all be the system's one page of zeros, which stays in cache.
+    runner.cache[:] = torch.randn(runner.cache.shape[1:]).to(runner.cache)
+
+    def step(streams: int, context: int) -> float:
+        chunks, own = [], pool_tokens // PAGE_TOKENS // streams
+        for index in range(streams):
+            tokens = [random.randrange(engine.vocabulary)]
+            pages = [*range(index * own, index * own + pages_for(context))]
+            chunks.append(Chunk(context - 1, tokens, pages, Draw(sampling, index, tokens, [])))
+        start = time.perf_counter()
+        runner.execute(Plan(chunks=chunks))
+        return 1000 * (time.perf_counter() - start)
+
+    def measure(work: str, axis: str, xs: Sequence[int], at: Callable[[int], float]) -> Sweep:
+        print(f"Sweep: {work}", file=sys.stderr)
+        # The first step of a batch size also records it.
+        times = least_times(xs, at, max(passes, 2))
+        rounded = {x: round(value, 3) for x, value in times.items()}
+        return Sweep(origin=origin, work=work, axis=axis, milliseconds=rounded)
+
+    sizes = range(1, _MOST_STREAMS + 2)  # one more, so that the last has two neighbours
+    yield measure(f"context {CONTEXT}", "streams", sizes, lambda streams: step(streams, CONTEXT))
+    # A threshold is likeliest just after a power of two.
+    edges = [2**power + extra for power in range(4, 13) for extra in (0, 1)]
+    longest = min(_LONGEST, engine.max_model_len)
+    contexts = sorted(x for x in {*edges, *range(256, _LONGEST + 1, 256)} if x <= longest)
+    yield measure("1 stream", "context", contexts, lambda context: step(1, context))
+    yield measure("4 streams", "context", contexts, lambda context: step(4, context))
