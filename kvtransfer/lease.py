@@ -8,7 +8,8 @@
     confirm                   ->
                               <-   confirmed               the pages were held throughout
 
-A reader that gets no `confirmed` must not use what it read.
+All but `open` may repeat, so that finished pages are read while the next are computed. The owner
+ends the call if it has no more. A reader must not use what it read without its `confirmed`.
 """
 
 import asyncio
@@ -49,19 +50,25 @@ async def lend(context: LeaseContext, grant: pb.Grant) -> None:
 
 
 async def borrow(
-    call: LeaseCall, wanted: pb.OpenLease, read: Callable[[pb.Grant], Awaitable[None]]
-) -> pb.Grant:
-    """Lease the pages and `read` them. Raises TransferError unless what was read is valid."""
+    call: LeaseCall,
+    wanted: pb.OpenLease,
+    read: Callable[[pb.Grant], Awaitable[None]],
+    keep: Callable[[pb.Grant], None],
+) -> None:
+    """`read` each grant, and `keep` it once it is confirmed.
+
+    What was kept is valid even if this then raises TransferError.
+    """
     try:
         async with asyncio.timeout(_LONGEST_SECONDS):
-            reply = await _exchange(call, pb.LeaseRequest(open=wanted))
-            while reply.HasField("working"):
-                reply = await _exchange(call, None)
-            grant = reply.grant
-            async with _heartbeats(lambda: call.write(pb.LeaseRequest(renew=pb.Empty()))):
-                await read(grant)
-            await _confirm(call)
-            return grant
+            if (grant := await _next_grant(call, pb.LeaseRequest(open=wanted))) is None:
+                raise TransferError("the lease ended early")
+            while grant is not None:
+                async with _heartbeats(lambda: call.write(pb.LeaseRequest(renew=pb.Empty()))):
+                    await read(grant)
+                await _confirm(call)
+                keep(grant)
+                grant = await _next_grant(call, None) if grant.tokens < len(wanted.tokens) else None
     except CALL_ERRORS as error:
         raise TransferError(describe_error(error)) from error
     finally:
@@ -76,22 +83,30 @@ async def _next_request(context: LeaseContext) -> pb.LeaseRequest:
     await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the lease lapsed")
 
 
+async def _next_grant(call: LeaseCall, request: pb.LeaseRequest | None) -> pb.Grant | None:
+    reply = await _exchange(call, request)
+    while reply is not None and reply.HasField("working"):
+        reply = await _exchange(call, None)
+    return None if reply is None else reply.grant
+
+
 async def _confirm(call: LeaseCall) -> None:
     try:
-        await _exchange(call, pb.LeaseRequest(confirm=pb.Empty()))
+        reply = await _exchange(call, pb.LeaseRequest(confirm=pb.Empty()))
     except CALL_ERRORS as error:
         raise TransferError("the lease lapsed before the read was confirmed") from error
+    if reply is None or not reply.HasField("confirmed"):
+        raise TransferError("the lease ended before the read was confirmed")
 
 
-async def _exchange(call: LeaseCall, request: pb.LeaseRequest | None) -> pb.LeaseReply:
+async def _exchange(call: LeaseCall, request: pb.LeaseRequest | None) -> pb.LeaseReply | None:
+    """None means that the owner has ended the call."""
     async with asyncio.timeout(SILENCE_SECONDS):
         if request is not None:
             with contextlib.suppress(asyncio.InvalidStateError):  # the read says why it ended
                 await call.write(request)
         reply = await call.read()
-    if not isinstance(reply, pb.LeaseReply):
-        raise TransferError("the lease ended early")
-    return reply
+    return reply if isinstance(reply, pb.LeaseReply) else None
 
 
 @contextlib.asynccontextmanager

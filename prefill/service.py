@@ -1,6 +1,8 @@
 """Computes the KV that another worker asks for, and leases it out. It never samples."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 
 import grpc
@@ -10,6 +12,7 @@ from ..kvtransfer import lease
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.errors import RequestError
+from ..wire.pages import PAGE_TOKENS
 from ..worker import lending
 from ..worker.worker import Worker
 
@@ -28,21 +31,31 @@ async def _lease(worker: Worker, context: rpc.LeaseContext) -> None:
 
     root = worker.root(wanted.cache_salt)
     request = Request(list(wanted.tokens), root, remote=bool(wanted.history_address))
-    try:
+    lend, first = partial(lending.lend, worker, context), wanted.first_page
+    with _computing(worker, request, wanted) as (changed, outcome):
         with lending.logged(worker, wanted):
-            async with lease.working(context):
-                outcome = await _compute(worker, request, wanted)
-            if isinstance(outcome, Failed):
-                await context.abort(grpc.StatusCode.INTERNAL, outcome.message)
-        pages = request.pages[wanted.first_page :]
-        await lending.lend(worker, context, pages, len(request.prompt), request.cached_tokens)
-    finally:
-        worker.steps.close(request)
+            while True:
+                async with lease.working(context):
+                    while not (outcome.done() or first < request.published < len(request.pages)):
+                        changed.clear()
+                        await changed.wait()
+                if outcome.done():
+                    break
+                # Published pages are full and already merged, so they no longer change.
+                pages, first = request.pages[first : request.published], request.published
+                await lend(pages, first * PAGE_TOKENS, request.cached_tokens)
+            if isinstance(ending := outcome.result(), Failed):
+                await context.abort(grpc.StatusCode.INTERNAL, ending.message)
+        await lend(request.pages[first:], len(request.prompt), request.cached_tokens)
 
 
-async def _compute(worker: Worker, request: Request, wanted: pb.OpenLease) -> Progress | Failed:
-    """History that a decode worker holds is pulled from it first."""
-    outcomes: asyncio.Queue[Progress | Failed] = asyncio.Queue()
+@contextlib.contextmanager
+def _computing(
+    worker: Worker, request: Request, wanted: pb.OpenLease
+) -> Iterator[tuple[asyncio.Event, asyncio.Future[Progress | Failed]]]:
+    """The event is set after each step. History that a decode worker holds is pulled first."""
+    changed = asyncio.Event()
+    outcome: asyncio.Future[Progress | Failed] = asyncio.Future()
     pulls: list[asyncio.Task[bool]] = []
 
     def listen(event: Event) -> None:
@@ -55,11 +68,15 @@ async def _compute(worker: Worker, request: Request, wanted: pb.OpenLease) -> Pr
             case Revoked():
                 pulls.pop().cancel()
             case _:
-                outcomes.put_nowait(event)
+                outcome.set_result(event)
+                changed.set()
 
     worker.steps.add(request, listen)
+    worker.steps.watchers.add(changed)
     try:
-        return await outcomes.get()
+        yield changed, outcome
     finally:
+        worker.steps.watchers.remove(changed)
         for pull in pulls:
             pull.cancel()
+        worker.steps.close(request)

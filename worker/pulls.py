@@ -34,9 +34,9 @@ class Puller:
         history_address: str = "",
         request_id: str = "",
     ) -> bool:
-        """Pull what the worker at `address` grants, and resume the request with or without it.
+        """Pull what the worker at `address` grants, and resume the request with what came.
 
-        Returns whether the pull succeeded. Cancel this if the reservation is revoked or closed.
+        Returns whether all of it came. Cancel this if the reservation is revoked or closed.
         """
         wanted = pb.OpenLease(
             tokens=request.tokens[: request.reusable],
@@ -46,38 +46,45 @@ class Puller:
             history_address=history_address,
             request_id=request_id,
         )
-        computed, succeeded = request.computed, False
+        computed, succeeded = request.computed, True
+        seconds: list[float] = []
+
+        async def read(grant: pb.Grant) -> None:
+            targets = request.pages[computed // PAGE_TOKENS : pages_for(grant.tokens)]
+            if len(grant.pages) != len(targets) or grant.tokens > len(wanted.tokens):
+                raise TransferError("the grant does not match what was asked for")
+            if targets:
+                seconds.append(await self._read(grant, targets))
+
+        def keep(grant: pb.Grant) -> None:
+            nonlocal computed
+            self.tokens_pulled += max(grant.tokens - computed, 0)
+            computed = max(grant.tokens, computed)
+            if grant.cached_tokens < grant.tokens:
+                request.cached_tokens = grant.cached_tokens
+
         try:
-            grant = await self._pull(address, wanted, request.pages)
+            await lease.borrow(self._client(address).lease(), wanted, read, keep)
         except Exception as error:  # a transfer is only an optimisation
             self.failures += 1
+            succeeded = False
             unexpected = not isinstance(error, TransferError)
             message = "%s: the pull from %s failed, so the tokens are computed here: %s"
             name, fields = request_id or "a handover", about(request_id)
             log.warning(message, name, address, error, exc_info=unexpected, extra=fields)
-        else:
-            computed, succeeded = max(grant.tokens, computed), True
-            self.tokens_pulled += computed - request.computed
-            if grant.cached_tokens < grant.tokens:
-                request.cached_tokens = grant.cached_tokens
+        if seconds:
+            observe(self.read_seconds, sum(seconds))
         if request.state is State.RESERVED:  # gRPC can turn a cancellation into an error
             self._steps.resume(request, computed)
         return succeeded
 
-    async def _pull(self, address: str, wanted: pb.OpenLease, pages: list[int]) -> pb.Grant:
-        async def read(grant: pb.Grant) -> None:
-            targets = pages[wanted.first_page : pages_for(grant.tokens)]
-            if len(grant.pages) != len(targets) or grant.tokens > len(wanted.tokens):
-                raise TransferError("the grant does not match what was asked for")
-            if targets:
-                start = time.monotonic()
-                await self._transfers.pull(grant.sources, list(grant.pages), targets)
-                seconds = time.monotonic() - start
-                self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, seconds)
-                observe(self.read_seconds, seconds)
-                self.bytes_pulled += len(targets) * self._format.page_bytes
-
-        return await lease.borrow(self._client(address).lease(), wanted, read)
+    async def _read(self, grant: pb.Grant, targets: list[int]) -> float:
+        start = time.monotonic()
+        await self._transfers.pull(grant.sources, list(grant.pages), targets)
+        seconds = time.monotonic() - start
+        self._steps.fit.observe_pull(len(targets) * PAGE_TOKENS, seconds)
+        self.bytes_pulled += len(targets) * self._format.page_bytes
+        return seconds
 
     def _client(self, address: str) -> WorkerClient:
         known = self._clients.pop(address, None)

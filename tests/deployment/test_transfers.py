@@ -117,6 +117,41 @@ def test_a_cancelled_read_that_lands_late_touches_no_other_request(pair, paired,
     assert (answer["cached"] >= 96, answer["tokens"]) == (True, expected(prompt))
 
 
+def test_finished_pages_are_pulled_while_the_next_are_computed(
+    pair, worker, router, expected, pool
+):
+    @contextlib.contextmanager
+    def held_after_two_pages():
+        before = api.total("tokens_pulled")
+        with p.gate("step") as step:
+            step.let_one_through()
+            yield lambda: wait_until(lambda: api.total("tokens_pulled") == before + 32, "the pull")
+
+    with (
+        worker("prefill", "--max-num-batched-tokens=40", env={"UCX_TLS": "tcp,self"}) as p,
+        router([p], pair[1:], "--routing=pd") as api,
+    ):
+        with held_after_two_pages() as await_pull:
+            answer = pool.submit(api.complete, prompt := fresh(100))
+            await_pull()
+            wait_until(lambda: api.kv("held", "prefill") == 0, "the release")
+        assert (answer.result()["route"], answer.result()["tokens"]) == ("remote", expected(prompt))
+        assert answer.result()["cached"] == 0
+
+        with held_after_two_pages() as await_pull, api.abandoned(fresh(100), max_tokens=8):
+            await_pull()
+        api.wait_idle()
+
+        before = api.total("tokens_computed", "decode")
+        with held_after_two_pages() as await_pull:
+            answer = pool.submit(api.complete, prompt := fresh(100))
+            await_pull()
+            p.process.kill()
+        assert (answer.result()["tokens"], answer.result()["cached"]) == (expected(prompt), 0)
+        rest = 100 - 32 + 11
+        wait_until(lambda: api.total("tokens_computed", "decode") == before + rest, "only the rest")
+
+
 def test_two_prompts_that_fill_the_pool_both_finish(pair, paired, expected, pool):
     prompts, before = [fresh(64), fresh(64)], paired.total("preemptions")
     with pair[1].gate("pull"):

@@ -16,18 +16,20 @@ def fast_clocks(monkeypatch):
     monkeypatch.setattr(lease, "_HEARTBEAT_SECONDS", 0.02)
 
 
-def borrow(read, compute_seconds=0):
-    """Lends pages 3 and 4 to `read`, which is also given an event for their release."""
+def borrow(read, compute_seconds=0, parts=([3, 4],), kept=None):
+    """Lends each part's pages to `read`, which is also given an event for the lease's end."""
+    kept = [] if kept is None else kept
 
     async def run():
         released = asyncio.Event()
 
         async def own(context):
             await lease.await_open(context)
-            async with lease.working(context):
-                await asyncio.sleep(compute_seconds)
             try:
-                await lease.lend(context, pb.Grant(pages=[3, 4]))
+                for pages in parts:
+                    async with lease.working(context):
+                        await asyncio.sleep(compute_seconds)
+                    await lease.lend(context, pb.Grant(pages=pages))
             finally:
                 released.set()
 
@@ -35,7 +37,9 @@ def borrow(read, compute_seconds=0):
         client = rpc.WorkerClient(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
         await server.start()
         try:
-            return await lease.borrow(client.lease(), pb.OpenLease(), lambda _: read(released))
+            wanted = pb.OpenLease(tokens=[0])  # more than is ever granted
+            await lease.borrow(client.lease(), wanted, lambda _: read(released), kept.append)
+            return [grant.pages for grant in kept]
         finally:
             await asyncio.wait_for(released.wait(), 30)
             await client.close()
@@ -49,13 +53,25 @@ def test_heartbeats_carry_a_lease_through_slow_work_and_a_slow_read():
         await asyncio.sleep(1.3)
         assert not released.is_set()
 
-    assert borrow(read, compute_seconds=1.3).pages == [3, 4]
+    assert borrow(read, compute_seconds=1.3) == [[3, 4]]
+
+
+def test_a_lease_is_a_series_of_grants_with_heartbeats_between_them():
+    parts = [[3, 4], [9], [1, 2]]
+    assert borrow(lambda _: asyncio.sleep(0.03), 0.05, parts) == parts
 
 
 def test_what_was_read_under_a_lapsed_lease_is_not_used(monkeypatch):
     monkeypatch.setattr(lease, "_HEARTBEAT_SECONDS", 60)
+    kept = []
+
+    async def read(released):
+        if kept:
+            await released.wait()
+
     with pytest.raises(TransferError, match="lapsed"):
-        borrow(lambda released: released.wait())
+        borrow(read, parts=[[3], [4]], kept=kept)
+    assert [grant.pages for grant in kept] == [[3]]
 
 
 def test_a_reader_that_gives_up_releases_the_pages_without_a_lapse(monkeypatch):
