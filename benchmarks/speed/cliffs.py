@@ -21,7 +21,7 @@ from .streams import SAMPLING
 LIMIT = 1.3
 _MOST_STREAMS, _LONGEST = 64, 8192
 _SUSPECT = 1.15
-_RETRIES = 5
+_RETRIES = 6
 
 
 def excesses(times: Mapping[int, float]) -> dict[int, float]:
@@ -37,9 +37,10 @@ def least_times(xs: Sequence[int], step: Callable[[int], float], passes: int) ->
     """Noise only adds time, and comes in bursts, so a point's samples are a whole pass apart."""
     times = dict.fromkeys(xs, float("inf"))
     for number in range(passes + _RETRIES):
-        again = xs if number < passes else [x for x, by in excesses(times).items() if by > _SUSPECT]
-        for x in again:
-            times[x] = min(times[x], step(x))
+        suspects = {x for x, by in excesses(times).items() if by > _SUSPECT}
+        for index, x in enumerate(xs):
+            if number < passes or suspects.intersection(xs[max(index - 1, 0) : index + 2]):
+                times[x] = min(times[x], step(x))
     return times
 
 
