@@ -1,24 +1,23 @@
 """Executes a plan on the CPU: fills the input buffers, runs the model, and samples."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
-import numpy as np
 import torch
 
 from ..wire.pages import pages_for
-from . import sampler
+from .cpu_head import LOGIT_ROWS, CpuHead
+from .cpu_inputs import CpuInputs
 from .kernels.interface import Batch, Kernels, Program
 from .memory import lazy_zeros
 from .models.activations import Activations
 from .models.decoder import Decoder
 from .models.mixture import Share
-from .runner import NOT_FINITE, RECORDED_SHAPES, LayerSchedule, Runner, flatten, wanted_rows
-from .step import Chunk, ConstraintError, Plan, Result
+from .runner import RECORDED_SHAPES, LayerSchedule, Runner, wanted_rows
+from .step import Plan, Result
 
-# Logits are large, so they are made this many rows at a time.
-_LOGIT_ROWS = 48
+# With this many rows whose logits nobody wants, the last layer is finished for the others alone.
+_WORTH_SKIPPING = 16
 
 
 class CpuRunner(Runner):
@@ -36,81 +35,64 @@ class CpuRunner(Runner):
         super().__init__(model, kernels)
         spec = model.spec
         self.cache = lazy_zeros((pages, *kernels.page_shape(spec)), kv_dtype)
-        self._rows = torch.zeros(3, max_tokens, dtype=torch.int32)  # ids, positions, tables
-        self._pages = lazy_zeros((max_sequences * pages_for(max_length),), torch.int32)
-        self._rotation = torch.empty(max_tokens, spec.head_dim)
-        self._frequencies = np.array(spec.rope.frequencies, np.float32)
+        self._inputs = CpuInputs(spec, max_tokens, max_sequences * pages_for(max_length))
         self._activations = Activations.allocate(spec, max_tokens)
-        self._states = torch.empty(_LOGIT_ROWS, spec.width)
-        self._logits = torch.empty(_LOGIT_ROWS, spec.vocabulary)
-        self._forward = lru_cache(RECORDED_SHAPES)(self._record_forward)
-        self._head = lru_cache(_LOGIT_ROWS)(self._record_head)
+        self._head = CpuHead(model, kernels)
+        self._program = lru_cache(RECORDED_SHAPES)(self._record)
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
-        self._forward.cache_clear()
+        self._program.cache_clear()
         super().hold_experts(shares)
 
     def inputs(self, rows: slice) -> tuple[Activations, Batch]:
-        ids, positions, tables = self._rows[:, rows]
-        batch = Batch(ids, positions, tables, self._pages, self._rotation[rows], self.cache)
-        return self._activations[rows], batch
+        return self._activations[rows], self._inputs.batch(rows, self.cache)
 
     def run_alone(self, rows: int, kv_only: bool) -> None:
         if rows:
-            self._forward(rows, kv_only)()
+            self._program(self._forward, rows, kv_only)()
 
     def _execute(self, plan: Plan, schedule: LayerSchedule) -> list[Result]:
         for source, target in plan.copies:
             self.cache[target] = self.cache[source]
-        results = [Result() for _ in plan.chunks]
-        schedule(self._fill_inputs(plan.chunks), plan.kv_only)
-        if not self.model.shard.leads:  # it has no head
+        chunks, alone = plan.chunks, schedule == self.run_alone
+        results, rows = [Result() for _ in chunks], self._inputs.fill(chunks)
+        wanted = list(wanted_rows(chunks)) if self.model.shard.leads else []  # others have no head
+        kept = [row for row, _, _ in wanted]
+        if alone and 0 < rows <= LOGIT_ROWS and kept == list(range(rows)):
+            self._head.run(self._program(self._decode, rows), wanted, chunks, results)
             return results
-        wanted = list(wanted_rows(plan.chunks))
-        all_logits = self._logits_of([row for row, _, _ in wanted])
-        for (_, index, token), logits in zip(wanted, all_logits, strict=True):
-            try:
-                _use_logits(logits, plan.chunks[index], token, results[index])
-            except ConstraintError as error:
-                results[index].error = str(error)
+        # Other ranks do not know which rows are wanted, and targets may leave gaps in a sequence.
+        skips = alone and self.model.shard.cut.count == 1 and not any(c.targets for c in chunks)
+        skips &= 0 < len(kept) <= rows - _WORTH_SKIPPING
+        schedule(rows, plan.kv_only or skips)
+        residual = self._activations.residual.numpy()
+        residual[: len(kept)] = residual[kept]
+        if skips:
+            self._inputs.keep(kept)
+            self._program(self._last_layer, len(kept))()
+        for start in range(0, len(wanted), LOGIT_ROWS):
+            part = wanted[start : start + LOGIT_ROWS]
+            self._head.run(self._program(self._weigh, start, len(part)), part, chunks, results)
         return results
 
-    def _fill_inputs(self, chunks: list[Chunk]) -> int:
-        ids, positions, tables, pages = flatten(chunks)
-        rows = len(ids)
-        # Each step flushes the processor's caches, and from cold a torch call costs several of
-        # numpy's.
-        self._rows.numpy()[:, :rows] = (ids, positions, tables)
-        self._pages.numpy()[: len(pages)] = pages
-        angles = np.multiply.outer(np.array(positions, np.float32), self._frequencies)
-        rotation = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-        self._rotation.numpy()[:rows] = rotation * self.model.spec.rope.magnitude
-        return rows
+    def _record(self, calls: Callable[..., None], *shape: int) -> Program:
+        return self.kernels.record(partial(calls, *shape))
 
-    def _logits_of(self, rows: list[int]) -> Iterator[sampler.Floats]:
-        """Each row's logits, valid until the next are asked for."""
-        for start in range(0, len(rows), _LOGIT_ROWS):
-            part = rows[start : start + _LOGIT_ROWS]
-            self._states.numpy()[: len(part)] = self._activations.residual.numpy()[part]
-            self._head(len(part))()
-            yield from self._logits.numpy()[: len(part)]
+    def _forward(self, rows: int, kv_only: bool) -> None:
+        self.model.forward(*self.inputs(slice(rows)), kv_only)
 
-    def _record_forward(self, rows: int, kv_only: bool) -> Program:
-        activations, batch = self.inputs(slice(rows))
-        return self.kernels.record(lambda: self.model.forward(activations, batch, kv_only))
+    def _last_layer(self, rows: int) -> None:
+        """It stores their KV again, unchanged."""
+        x, batch = self.inputs(slice(rows))
+        *_, (layers, experts) = self.model.stretches(kv_only=False)
+        self.model.advance(x, batch, layers[-1:], kv_only=False)
+        if experts:
+            experts(x)
 
-    def _record_head(self, rows: int) -> Program:
-        logits, states = self._logits[:rows], self._states[:rows]
-        return self.kernels.record(lambda: self.model.logits(logits, states))
+    def _weigh(self, start: int, rows: int) -> None:
+        self._head.weigh(self._activations.residual[start : start + rows])
 
-
-def _use_logits(logits: sampler.Floats, chunk: Chunk, target: int | None, result: Result) -> None:
-    if not math.isfinite(logits.max()):
-        result.error = NOT_FINITE
-    elif chunk.targets and target is not None:
-        result.target_scores.append(sampler.score(logits, target, chunk.targets.alternatives))
-    elif chunk.draw:
-        token = sampler.sample(logits, chunk.draw)
-        result.tokens.append(token)
-        if chunk.draw.sampling.HasField("logprobs"):
-            result.scores.append(sampler.score(logits, token, chunk.draw.sampling.logprobs))
+    def _decode(self, rows: int) -> None:
+        """In one program, so that the kernels' threads are woken once."""
+        self._forward(rows, kv_only=False)
+        self._weigh(0, rows)

@@ -13,6 +13,7 @@ class Flight:
     places: dict[Request, int] = field(default_factory=dict)
     # Pages that it reads or writes, and that their requests may let go of before it ends.
     kept: list[int] = field(default_factory=list)
+    extended: list[Request] = field(default_factory=list)  # streams with room for further tokens
 
     def take(self, request: Request, count: int) -> None:
         place = self.places[request] = len(self.plan.chunks)

@@ -1,11 +1,12 @@
-"""The scheduler's policies: whose prompt goes first, how much of it, and what stays pinned."""
+"""The scheduler's policies: whose prompt goes first, how much of it, what is guessed or pinned."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..wire.costs import IDLE_BUDGET_FACTOR, append_seconds
+from ..wire.costs import IDLE_BUDGET_FACTOR, Work, append_seconds
 from .request import Request
 
 if TYPE_CHECKING:
@@ -61,6 +62,16 @@ class StepBudget:
         self._tokens -= count
         self._spent += append_seconds(self._costs, start, count)
         self._awaited |= completes
+
+
+class Guessing:
+    """Decides which tokens a step tries out after its streams' last. This one guesses none."""
+
+    def guesses(
+        self, streams: Sequence[Request], work: Work, rows: int
+    ) -> dict[Request, list[int]]:
+        """At most `rows` tokens in all. `work` is the whole step's without them."""
+        return {}
 
 
 class Retention:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -78,6 +78,10 @@ class Request:
         return self.wanted - self.planned
 
     @property
+    def draws_left(self) -> int:
+        return self.sampling.max_tokens - len(self.generated) if self.sampling else 0
+
+    @property
     def unscored(self) -> bool:
         """Whether logprobs are still owed for prompt tokens."""
         wanted = self.sampling is not None and self.sampling.prompt_logprobs
@@ -107,9 +111,16 @@ class Request:
         self._pending_place = place
         return self.pending
 
-    def accept(self, token: int) -> None:
-        self.generated.append(token)
-        self.tokens.append(token)
+    def guess(self, guesses: list[int]) -> Chunk:
+        """Lengthen its pending chunk, which must draw."""
+        chunk = self.pending
+        assert chunk is not None
+        self.pending = replace(chunk, tokens=[*chunk.tokens, *guesses], guesses=guesses)
+        return self.pending
+
+    def accept(self, tokens: list[int]) -> None:
+        self.generated += tokens
+        self.tokens += tokens
         extend_chain(self.chain, self.tokens)
 
     def finish_reason(self) -> str:

@@ -17,6 +17,8 @@ NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
 # Takes this many rows of input through the layers. The flag says that only their KV is needed. If
 # it only queues that work, it may return a function that waits for it and raises if it failed.
 LayerSchedule = Callable[[int, bool], Callable[[], None] | None]
+# A row whose logits are needed, its chunk, and the token to score or None to sample.
+Wanted = tuple[int, int, int | None]
 
 
 class Runner(ABC):
@@ -34,8 +36,7 @@ class Runner(ABC):
 
     def execute(self, plan: Plan, schedule: LayerSchedule | None = None) -> list[Result]:
         """One whole step. If the schedule raises, the plan can be executed again."""
-        with torch.no_grad():
-            return self._execute(plan, schedule or self.run_alone)
+        return self._execute(plan, schedule or self.run_alone)
 
     def advance(self, plan: Plan) -> list[Result]:
         """Start this step, and finish the oldest one.
@@ -57,8 +58,7 @@ class Runner(ABC):
     def _execute(self, plan: Plan, schedule: LayerSchedule) -> list[Result]: ...
 
 
-def wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
-    """The rows whose logits are needed: (row, chunk, the token to score or None to sample)."""
+def wanted_rows(chunks: list[Chunk]) -> Iterator[Wanted]:
     first_row = 0
     for index, chunk in enumerate(chunks):
         if chunk.targets:
@@ -66,7 +66,8 @@ def wanted_rows(chunks: list[Chunk]) -> Iterator[tuple[int, int, int | None]]:
             yield from ((row + i, index, token) for i, token in enumerate(chunk.targets.tokens))
         first_row += len(chunk.tokens)
         if chunk.draw:
-            yield first_row - 1, index, None
+            for row in range(first_row - 1 - len(chunk.guesses), first_row):
+                yield row, index, None
 
 
 def flatten(chunks: list[Chunk]) -> tuple[list[int], list[int], list[int], list[int]]:

@@ -21,6 +21,7 @@ from .flight import Flight
 from .page_pool import PagePool
 from .policy import Company, Retention, StepBudget, rank
 from .prefix_index import Match
+from .reach import Reach
 from .request import Event, Failed, Progress, Request, Reserved, Revoked, State
 from .step import Plan, Result
 
@@ -41,6 +42,7 @@ class Scheduler:
         """`notify` is called once `plan` or `update` has left everything consistent."""
         self.pool = pool
         self.retention = Retention()
+        self.reach = Reach(pool, costs)
         self.company = Company()
         self.waiting: list[Request] = []  # by rank
         self.running: list[Request] = []  # oldest first, reservations included
@@ -96,6 +98,7 @@ class Scheduler:
                 flight.take(request, missing)
         self._schedule_prompts(flight, sorted(prompts, key=_BY_RANK), budget)
         if flight.places:
+            self.reach.extend(flight)
             self._flights.append(flight)
         self._flush()
         return flight.plan
@@ -104,6 +107,7 @@ class Scheduler:
         """The oldest step has ended."""
         flight = self._flights.pop(0)
         self.pool.release(flight.kept)
+        self.reach.settle(flight, results)
         for request, place in flight.places.items():
             chunk, result = flight.plan.chunks[place], results[place]
             if request.pending is chunk:
@@ -112,8 +116,7 @@ class Scheduler:
                 # A failed step may not even have made its copy, so keep only whole earlier pages.
                 request.computed = request.published * PAGE_TOKENS
             else:
-                request.computed += len(chunk.tokens)
-                self.tokens_computed += len(chunk.tokens)
+                self._count(request, len(chunk.tokens) - len(chunk.guesses))
             if request.state is not State.CLOSED:
                 self._advance(request, result)
                 continue
@@ -234,12 +237,13 @@ class Scheduler:
             return
         request.prompt_scores += result.target_scores
         caught_up = request.computed == len(request.tokens)
+        if caught_up and result.tokens:
+            request.accept(result.tokens)
+            self._count(request, len(result.tokens) - 1)
         # Other choices of the request start from the prompt's last page, so offer it part full.
         self._publish(request, partial=request.computed == len(request.prompt))
         if not caught_up:
             return
-        for token in result.tokens:
-            request.accept(token)
         if len(result.tokens) != 1:
             self._void(request)
         progress = Progress(result.tokens, result.scores, request.finish_reason())
@@ -247,6 +251,10 @@ class Scheduler:
             self._finish(request, progress)
         else:
             self._events.append((request, progress))
+
+    def _count(self, request: Request, computed: int) -> None:
+        request.computed += computed
+        self.tokens_computed += computed
 
     def _finish(self, request: Request, event: Event) -> None:
         self.running.remove(request)

@@ -50,6 +50,13 @@ class Draw:
     generated: Sequence[int]
     constraint: Constraint | None = None
 
+    def after(self, tokens: Sequence[int]) -> Draw:
+        """The draw that follows these further tokens."""
+        if not tokens:
+            return self
+        generated = [*self.generated, *tokens]
+        return Draw(self.sampling, self.choice, self.prompt, generated, self.constraint)
+
 
 @dataclass(frozen=True, slots=True)
 class Targets:
@@ -71,12 +78,15 @@ class Chunk:
     targets: Targets | None = None
     # Its one token is still unknown, and is whatever this chunk of the previous step draws.
     follows: int | None = None
+    # The last of its tokens. Each leads to one more draw, if the draws so far were as guessed.
+    guesses: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Plan:
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page; go first
     chunks: list[Chunk] = field(default_factory=list)
+    steps: int = 1  # its streams have the pages for a burst of this many
 
     @property
     def kv_only(self) -> bool:
@@ -87,13 +97,14 @@ class Plan:
         work = Work()
         for chunk in self.chunks:
             scored = len(chunk.targets.tokens) if chunk.targets else 0
-            work.add(chunk.start, len(chunk.tokens), scored + (chunk.draw is not None))
+            draws = (chunk.draw is not None) + len(chunk.guesses)
+            work.add(chunk.start, len(chunk.tokens), scored + draws)
         return work
 
 
 @dataclass(slots=True)
 class Result:
-    """What came of one chunk."""
+    """What came of one chunk. Every token but the last has its KV."""
 
     tokens: list[int] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)

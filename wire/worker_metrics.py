@@ -42,6 +42,8 @@ _COUNTERS: _Figures = {
     "pull_failures": ("Pulls that failed, so that tokens were computed.", lambda r: r.pulls_failed),
     "num_preemptions": ("Sequences that lost their pages to others.", lambda r: r.preemptions),
     "overlapped_steps": ("Steps run as two overlapping halves.", lambda r: r.overlapped_steps),
+    "spec_decode_num_draft_tokens": ("Tokens that steps guessed.", lambda r: r.tokens_guessed),
+    "spec_decode_num_accepted_tokens": ("Guesses that were right.", lambda r: r.guesses_accepted),
     "step_forecast_error_seconds": (
         "How far the cost model was from each step's time, either way.",
         lambda r: r.step_error_seconds,

@@ -58,7 +58,7 @@ class KvUsage(_message.Message):
     def __init__(self, total: _Optional[int] = ..., free: _Optional[int] = ..., in_use: _Optional[int] = ..., cached: _Optional[int] = ..., pinned: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes", "group_size", "bytes_pulled", "pull_seconds", "step_seconds", "step_error_seconds", "followers")
+    __slots__ = ("id", "role", "pid", "backend", "config_digest", "format", "max_model_len", "kv", "running", "waiting", "tokens_computed", "tokens_pulled", "preemptions", "overlapped_steps", "prefix_caching", "load", "costs", "pins", "pulls_failed", "phase", "roster", "weight_bytes", "group_size", "bytes_pulled", "pull_seconds", "step_seconds", "step_error_seconds", "followers", "tokens_guessed", "guesses_accepted")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +87,8 @@ class Report(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_ERROR_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_GUESSED_FIELD_NUMBER: _ClassVar[int]
+    GUESSES_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -115,7 +117,9 @@ class Report(_message.Message):
     step_seconds: Histogram
     step_error_seconds: float
     followers: _containers.RepeatedCompositeFieldContainer[Follower]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., group_size: _Optional[int] = ..., bytes_pulled: _Optional[int] = ..., pull_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_error_seconds: _Optional[float] = ..., followers: _Optional[_Iterable[_Union[Follower, _Mapping]]] = ...) -> None: ...
+    tokens_guessed: int
+    guesses_accepted: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., backend: _Optional[str] = ..., config_digest: _Optional[str] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., max_model_len: _Optional[int] = ..., kv: _Optional[_Union[KvUsage, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., tokens_computed: _Optional[int] = ..., tokens_pulled: _Optional[int] = ..., preemptions: _Optional[int] = ..., overlapped_steps: _Optional[int] = ..., prefix_caching: _Optional[bool] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., pins: _Optional[_Union[Pins, _Mapping]] = ..., pulls_failed: _Optional[int] = ..., phase: _Optional[_Union[Phase, str]] = ..., roster: _Optional[_Union[_group_pb2.Roster, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., group_size: _Optional[int] = ..., bytes_pulled: _Optional[int] = ..., pull_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_error_seconds: _Optional[float] = ..., followers: _Optional[_Iterable[_Union[Follower, _Mapping]]] = ..., tokens_guessed: _Optional[int] = ..., guesses_accepted: _Optional[int] = ...) -> None: ...
 
 class Follower(_message.Message):
     __slots__ = ("pid", "weight_bytes")

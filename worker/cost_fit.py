@@ -55,7 +55,7 @@ class CostFit:
 
         They write to the pool, so it must still be empty.
         """
-        draw = Draw(pb.Sampling(repetition_penalty=1), 0, [], [])
+        draw = Draw(pb.Sampling(temperature=1, top_p=1, repetition_penalty=1), 0, [], [])
         length = min(max_length, 1024)
         most = min(self.costs.max_step_tokens, length // 2, 96)
 
@@ -76,12 +76,13 @@ class CostFit:
             self._calibration.append(_row(step.work(), seconds))
         self._fit()
 
-    def observe_step(self, work: Work, seconds: float) -> None:
+    def observe_step(self, work: Work, seconds: float, repeats: int = 1) -> None:
         if work.tokens == 0:
             return
         predicted = step_seconds(self.costs, work)
-        observe(self.step_seconds, seconds)
-        self.step_error_seconds += abs(seconds - predicted)
+        for _ in range(repeats):
+            observe(self.step_seconds, seconds)
+        self.step_error_seconds += repeats * abs(seconds - predicted)
         samples = self._groups.setdefault(
             (work.tokens.bit_length(), work.draws > 0), deque(maxlen=_STEPS_KEPT)
         )

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from ..engine.burst import run_burst
 from ..engine.policy import Company
 from ..engine.runner import Runner
 from ..engine.step import Plan, Result
@@ -19,6 +21,7 @@ class Outcome:
     work: Work  # what `seconds` paid for
     seconds: float
     company: Company = field(default_factory=Company)
+    steps: int = 1  # of a burst, for which `work` and `seconds` are one step's
 
 
 class Executor:
@@ -34,17 +37,20 @@ class Executor:
         """Whether there must be a step even if the plan is empty."""
         return False
 
-    async def execute(self, plan: Plan) -> Outcome:
+    @property
+    def reaches(self) -> bool:
+        """Whether plans may have guesses and bursts."""
+        return not self._runner.looks_ahead
+
+    async def execute(self, plan: Plan, interrupted: Callable[[], bool]) -> Outcome:
+        """`interrupted` ends a burst, and is called on the step thread."""
         loop, work = asyncio.get_running_loop(), plan.work()
         running, self._running, started = self._running, None, time.monotonic()
-        results = await loop.run_in_executor(self._thread, self._advance, plan)
+        burst = (self._runner, plan, interrupted)
+        results, steps = await loop.run_in_executor(self._thread, run_burst, *burst)
         now = time.monotonic()
         if self._runner.looks_ahead:
             if plan.chunks:  # the device turns to it when the one before has ended
                 self._running = (work, now if running else started)
             work, started = running or (Work(), now)
-        return Outcome(results, work, now - started)
-
-    def _advance(self, plan: Plan) -> list[Result]:
-        """On the step thread."""
-        return self._runner.advance(plan)
+        return Outcome(results, work, (now - started) / steps, steps=steps)

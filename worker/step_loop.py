@@ -39,6 +39,7 @@ class StepLoop:
             settings.max_num_seqs,
             lambda request, event: self._listeners[request](event),
         )
+        self.scheduler.reach.enabled = executor.reaches
         self.step_started: float | None = None  # while one is executing
         self._executor = executor
         self._listeners: dict[Request, Listener] = {}
@@ -90,9 +91,9 @@ class StepLoop:
                 continue
             self.step_started = time.monotonic()
             try:
-                outcome = await self._executor.execute(plan)
+                outcome = await self._executor.execute(plan, self._changed.is_set)
                 self.scheduler.company = outcome.company
-                self.fit.observe_step(outcome.work, outcome.seconds)
+                self.fit.observe_step(outcome.work, outcome.seconds, outcome.steps)
             except StartupError:  # this process can run no more steps
                 raise
             except Exception as error:

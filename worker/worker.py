@@ -91,6 +91,8 @@ class Worker:
             tokens_computed=scheduler.tokens_computed,
             tokens_pulled=self.puller.tokens_pulled,
             pulls_failed=self.puller.failures,
+            tokens_guessed=scheduler.reach.tokens_guessed,
+            guesses_accepted=scheduler.reach.guesses_accepted,
             preemptions=scheduler.preemptions,
             prefix_caching=self.engine.settings.enable_prefix_caching,
             load=self._load(),

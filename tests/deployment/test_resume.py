@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 
@@ -107,6 +107,19 @@ def rounded(value):
     return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
 
 
+def joined(stream):
+    """Each choice as one chunk: how many tokens a chunk has depends on timing."""
+
+    def join(first, second):
+        if isinstance(first, dict) and isinstance(second, dict):
+            return {key: join(first.get(key), second.get(key)) for key in first | second}
+        if first is None or second is None:
+            return second if first is None else first
+        return first if isinstance(first, int) else first + second
+
+    return {index: reduce(join, chunks) for index, chunks in stream.choices.items()}
+
+
 def first_ends_early(api, body):
     lengths = [len(choice["token_ids"]) for choice in api.complete(**body)["choices"]]
     return lengths[0] < HELD - 2 and sum(length > HELD for length in lengths) >= 2
@@ -128,7 +141,7 @@ def test_a_resumed_stream_equals_an_undisturbed_one(relayed, decoders, trap, nam
         relay.cut()
         stream.read()
     relay.mend()
-    assert stream.choices == rounded(calm.choices)
+    assert joined(stream) == rounded(joined(calm))
     assert stream.usage == calm.usage
     assert resumed(api) > before
 

@@ -7,6 +7,7 @@ import transformers
 
 from tests.support.engines import sampling
 from warmturn.engine import sampler
+from warmturn.engine.kernels.cpu import CpuKernels
 from warmturn.engine.step import Draw
 
 
@@ -57,6 +58,37 @@ def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
     for seed in range(300):
         expected = cumulative.searchsorted(sampler.uniform(seed, 0, 0) * cumulative[-1], "right")
         assert sampler.sample(logits, draw(temperature=1, seed=seed)) == expected
+
+
+@pytest.mark.parametrize("temperature", [2e-5, 0.4, 1, 2])
+def test_a_draw_from_the_kernels_totals_is_the_same(temperature):
+    logits = torch.randn(1, 1000, generator=torch.Generator().manual_seed(1)) * 2
+    peaks, totals, kernels = torch.empty(1), torch.empty(1, 4), CpuKernels(1)
+    kernels.record(
+        lambda: kernels.weigh(peaks, totals, logits, torch.full((1,), temperature * 1.0))
+    )()
+    row, weighed = logits[0].numpy(), (peaks.numpy()[0], totals[0].numpy())
+    for seed in range(200):
+        each = draw(generated=[1] * (seed % 3), temperature=temperature, seed=seed)
+        assert sampler.plain_temperature(each) == pytest.approx(temperature)
+        assert sampler.sample_weighed(row, *weighed, each) == sampler.sample(row, each)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 5},
+        {"top_p": 0.9},
+        {"min_p": 0.1},
+        {"repetition_penalty": 0.9},
+        {"frequency_penalty": -1},
+        {"presence_penalty": 1},
+        {"logit_bias": {0: 1}},
+        {"min_tokens": 1, "stop_token_ids": [0]},
+    ],
+)
+def test_no_other_setting_is_taken_for_a_plain_draw(settings):
+    assert sampler.plain_temperature(draw(temperature=1, **settings)) is None
 
 
 def test_randomness_depends_on_seed_choice_and_position():

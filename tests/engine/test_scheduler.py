@@ -4,10 +4,13 @@ import contextlib
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support.engines import assert_nothing_in_use, random_tokens, sampling, untimed
+from tests.support.engines import Oracle, assert_nothing_in_use, random_tokens, sampling, untimed
+from warmturn.engine import reach
+from warmturn.engine.burst import run_burst
 from warmturn.engine.page_pool import PagePool
 from warmturn.engine.policy import Retention
 from warmturn.engine.request import Failed, Progress, Request, Reserved, Revoked, State
@@ -41,6 +44,22 @@ def timed(budget_tokens, max_step_tokens=512):
     return pb.Costs(
         step=[0, 0, 1, 0, 0, 0], step_budget=budget_tokens, max_step_tokens=max_step_tokens
     )
+
+
+def quick(max_step_tokens=512):
+    """A burst has five steps."""
+    return pb.Costs(
+        step=[reach.BURST_SECONDS / 5.5, 0, 0, 0, 0, 0],
+        step_budget=1,
+        max_step_tokens=max_step_tokens,
+    )
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("warmturn.engine.burst.time", clock)
+    return clock
 
 
 class StubbornPins(Retention):
@@ -90,7 +109,17 @@ class Rig:
             self.write(request.pages, position, kv[position])
         self.scheduler.resume(request, len(kv))
 
-    def execute(self, plan):
+    def let_reach(self, guess_chance=0, seed=0):
+        def truth(request):
+            return expected_output(request.tokens, 8)
+
+        self.scheduler.reach.enabled = True
+        self.scheduler.reach.guessing = Oracle(truth, guess_chance, seed)
+
+    def execute(self, plan, interrupted=lambda: False):
+        return run_burst(self, plan, interrupted)[0]
+
+    def advance(self, plan):
         assert sum(len(chunk.tokens) for chunk in plan.chunks) <= self.budget
         for source, target in plan.copies:
             self.memory[target] = list(self.memory[source])
@@ -101,7 +130,10 @@ class Rig:
             for position, token in enumerate(tokens, chunk.start):
                 kv.append(hash((kv[-1] if kv else 0, token)))
                 self.write(chunk.pages, position, kv[-1])
-            result = Result(tokens=[next_token(kv)] if chunk.draw else [])
+            result = Result()
+            while chunk.draw and result.tokens == chunk.guesses[: len(result.tokens)]:
+                end = len(kv) - len(chunk.guesses) + len(result.tokens)
+                result.tokens.append(next_token(kv[:end]))
             if chunk.targets:
                 assert chunk.start <= chunk.targets.start
                 assert chunk.targets.start + len(chunk.targets.tokens) <= len(kv)
@@ -173,13 +205,22 @@ class Rig:
 
 
 @pytest.mark.parametrize(
-    ("seed", "lookahead"), [(seed, False) for seed in range(150)] + [(s, True) for s in range(60)]
+    ("seed", "mode"),
+    [
+        (seed, mode)
+        for mode, seeds in [("plain", 150), ("lookahead", 60), ("reach", 40)]
+        for seed in range(seeds)
+    ],
 )
-def test_no_leak_or_double_use_under_random_events(seed, lookahead):
+def test_no_leak_or_double_use_under_random_events(seed, mode):
     chance = random.Random(seed)
     budget = chance.choice([1, 5, 16, 64])
     costs = chance.choice([None, timed(3, budget), timed(20, budget)])
+    if mode == "reach" and seed % 2:
+        costs = quick(budget)
     rig = Rig(chance.randint(6, 24), budget, chance.choice([2, 16]), costs)
+    if mode == "reach":
+        rig.let_reach(0.3, seed)
     leases = []
 
     def arrive():
@@ -229,7 +270,7 @@ def test_no_leak_or_double_use_under_random_events(seed, lookahead):
         earlier = bool(rig.flying)
         rig.launch()
         disturb()  # services act while a step executes
-        if earlier if lookahead else rig.flying:
+        if earlier if mode == "lookahead" else rig.flying:
             if (luck := chance.random()) < 0.01:
                 rig.flying.clear()
                 rig.scheduler.fail("x")
@@ -293,6 +334,42 @@ def test_nobody_is_preempted_for_a_token_that_may_never_come():
     rig.add(random_tokens(3, seed=2), 9)
     assert [len(rig.step_ahead().chunks) for _ in range(4)] == [2, 0, 1, 1]
     assert rig.scheduler.preemptions == 0
+
+
+def test_a_burst_follows_the_first_token_and_ends_with_the_first_stream_that_does():
+    rig = Rig(pages=8, costs=quick())
+    rig.let_reach()
+    long, short = rig.add(random_tokens(14, seed=1), 15), rig.add(random_tokens(3, seed=2), 9)
+    rig.drain()
+    gained = {r: [len(e.tokens) for other, e in rig.events if other is r] for r in (long, short)}
+    assert gained == {long: [1, 5, 3, 5, 1], short: [1, 5, 3]}
+    assert rig.scheduler.tokens_computed == 14 + 14 + 3 + 8
+
+
+@pytest.mark.parametrize("cause", ["arrival", "slowness"])
+def test_a_burst_is_cut_short_and_gives_back_its_page(cause, stopped_clock):
+    rig = Rig(pages=8, costs=quick())
+    rig.let_reach()
+    request = rig.add(random_tokens(14, seed=1), 20)
+    rig.step()
+    assert (rig.launch().steps, len(request.pages)) == (5, 2)
+    if cause == "slowness":
+        stopped_clock.monotonic = iter([0, reach.BURST_SECONDS]).__next__
+    rig.scheduler.update(rig.execute(rig.flying.pop(), lambda: cause == "arrival"))
+    assert (len(request.generated), rig.pool.usage().in_use) == (2, PAGE_TOKENS)
+
+
+@pytest.mark.parametrize("guess_chance", [0, 1])
+def test_no_pin_gives_way_to_a_guess_or_a_burst(guess_chance):
+    rig = Rig(pages=2, costs=quick())
+    rig.let_reach(guess_chance)
+    rig.pins.append((rig.pool.allocate(1), []))
+    rig.pool.pin(rig.pins[0][0])
+    rig.pool.release(rig.pins[0][0])
+    rig.add(random_tokens(13, seed=1), 20)
+    rig.step()
+    plan = rig.step()
+    assert (plan.steps * len(plan.chunks[0].tokens), len(rig.pins)) == (3, 1)
 
 
 def test_two_prompts_that_fill_the_pool_both_finish():

@@ -37,6 +37,8 @@ def test_a_report_gives_these_values_once_however_often_it_is_heard():
         preemptions=37,
         overlapped_steps=38,
         weight_bytes=39,
+        tokens_guessed=41,
+        guesses_accepted=40,
         step_error_seconds=0.25,
     )
     found = scrape(report, report)
@@ -73,6 +75,8 @@ def test_a_report_gives_these_values_once_however_often_it_is_heard():
         "num_preemptions_total": 37,
         "overlapped_steps_total": 38,
         "weight_bytes": 39,
+        "spec_decode_num_draft_tokens_total": 41,
+        "spec_decode_num_accepted_tokens_total": 40,
         "step_forecast_error_seconds_total": 0.25,
     }
 

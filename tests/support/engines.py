@@ -2,7 +2,9 @@
 
 import random
 
+from warmturn.engine.burst import run_burst
 from warmturn.engine.page_pool import PagePool
+from warmturn.engine.policy import Guessing
 from warmturn.engine.request import Request, State
 from warmturn.engine.scheduler import Scheduler
 from warmturn.wire import worker_pb2 as pb
@@ -30,25 +32,42 @@ def assert_nothing_in_use(pool):
     assert usage.free + usage.cached == usage.total
 
 
+class Oracle(Guessing):
+    """Guesses what `truth` says comes next, with an occasional wrong token."""
+
+    def __init__(self, truth, guess_chance, seed=0):
+        self._truth, self._guess_chance, self._chance = truth, guess_chance, random.Random(seed)
+
+    def guesses(self, streams, work, rows):
+        found = {}
+        for request in streams:
+            if self._chance.random() < self._guess_chance:
+                tokens = self._truth(request)[:rows]
+                found[request] = [token ^ (self._chance.random() < 0.2) for token in tokens]
+                rows -= len(tokens)
+        return found
+
+
 class LocalEngine:
     def __init__(self, folder, **settings):
         settings = EngineSettings(**({"kv_tokens": 2048, "threads": 2} | settings))
         self.engine = load_engine(CommonSettings(model=str(folder)), settings)
-        self.events = []
+        self.events, self.costs = [], untimed(settings.step_tokens)
         self.scheduler = Scheduler(
             PagePool(len(self.engine.pages)),
-            untimed(settings.step_tokens),
+            self.costs,
             settings.max_num_seqs,
             lambda request, event: self.events.append(event),
         )
 
-    def run(self, prompts, **settings):
+    def run(self, prompts, constraint=lambda: None, **settings):
         """Runs the prompts together, and returns their requests."""
         requests = [Request(prompt, b"root", sampling(**settings)) for prompt in prompts]
         for request in requests:
+            request.constraint = constraint()
             self.scheduler.add(request)
         while (plan := self.scheduler.plan()).chunks or self.scheduler.stepping:
-            if results := self.engine.runner.advance(plan):
+            if results := run_burst(self.engine.runner, plan, lambda: False)[0]:
                 self.scheduler.update(results)
             for request in requests:
                 if request.state is State.FINISHED:

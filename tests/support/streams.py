@@ -43,6 +43,7 @@ class Trap:
 
 
 def _install(folder):
+    from warmturn.engine.request import Request
     from warmturn.engine.runner import Runner
 
     execute, trap, held = Runner.execute, folder / "set", folder / str(os.getpid())
@@ -58,7 +59,13 @@ def _install(folder):
                     time.sleep(0.01)
         return execute(runner, plan)
 
-    Runner.execute = trapped
+    def draws_left(request, whole=Request.draws_left.fget):
+        """No guess or burst goes past the trap, so all tokens before it have been sent."""
+        with contextlib.suppress(FileNotFoundError):
+            return min(whole(request), max(int(trap.read_text()) - len(request.generated), 1))
+        return whole(request)
+
+    Runner.execute, Request.draws_left = trapped, property(draws_left)
 
 
 class Stream:
@@ -89,7 +96,7 @@ class Stream:
                 self.events.append(event := json.loads(line[6:]))
                 for choice in event.get("choices", ()):
                     counts[choice["index"]] += len(choice.get("token_ids") or ())
-                    if counts[choice["index"]] == tokens:
+                    if tokens is not None and counts[choice["index"]] >= tokens:
                         return self
         assert tokens is None, self.events[-1]
         return self

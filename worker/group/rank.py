@@ -95,7 +95,12 @@ class Rank(Executor):
         fellows = self._membership.fellows
         return epoch.awake or any(other.wanted_step > epoch.lockstep.steps for other in fellows)
 
-    async def execute(self, plan: Plan) -> Outcome:
+    @property
+    def reaches(self) -> bool:
+        """The ranks agree on each step, and one rank's guesses would slow all the others."""
+        return False
+
+    async def execute(self, plan: Plan, interrupted: Callable[[], bool]) -> Outcome:
         while True:
             await self._until(lambda: self._epoch is not None and not self._fatal.done())
             if (epoch := self._epoch) and (outcome := await self._attempt(epoch, plan)):
