@@ -21,12 +21,15 @@ from .conversations import Conversations
 from .generation import Generation, Shared, failure_output
 from .grammar import Grammars
 from .handover import Handover
+from .speculation import Speculation
 
 log = logging.getLogger(__name__)
 
 
 def handlers(settings: DecodeSettings, worker: Worker) -> rpc.Handlers:
     conversations = worker.steps.scheduler.retention = Conversations(worker, settings.pin)
+    if most := settings.num_speculative_tokens:
+        worker.steps.scheduler.reach.guessing = Speculation(worker.steps.fit.costs, most)
     grammars = Grammars(worker.engine.folder, worker.engine.vocabulary)
     shared = Shared(worker, conversations, grammars, RecordStore())
     handover = Handover(worker, conversations, shared.records)

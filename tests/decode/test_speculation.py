@@ -1,0 +1,132 @@
+"""What is guessed and when, and that neither guesses nor bursts change what a request gets."""
+
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from tests.support.engines import LocalEngine, Oracle, random_tokens, sampling
+from warmturn.decode.ngrams import Echo
+from warmturn.decode.speculation import Speculation
+from warmturn.engine.request import Request
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.costs import Work
+
+MEMORY_BOUND = [0.008, 0, 0.0005, 0, 0, 0.0001]
+EXPERTS = [0.015, 0.008, 0.002, 0, 0, 0.001]
+COMPUTE_BOUND = [0.0001, 0, 0.004, 0, 0, 0.001]
+TEXT = list(range(1000, 1200))
+
+
+def foretold(tokens, count):
+    echo = Echo(tokens)
+    echo.follow()
+    return [token for token, _ in islice(echo.continuation(), count)]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1], []),
+        ([1, 2, 3, 2], []),
+        ([1, 2, 3, 4, 5, 1, 2], [3, 4, 5]),
+        ([1, 2, 3, 1, 2, 4, 5, 6, 1, 2], [4, 5, 6]),  # the latest
+        ([9, 1, 2, 3, 7, 1, 2, 4, 9, 1, 2], [3, 7, 1]),  # unless another is longer
+        ([7, 1, 2, 1, 2], [1, 2, 1]),
+        ([256, 256, 256, 1, 1], []),  # the same bytes, out of step
+    ],
+)
+def test_the_guess_is_what_followed_the_same_tokens_before(tokens, expected):
+    assert foretold(tokens, 3) == expected
+
+
+def guessed(step, replies, most=8, rows=500):
+    """What is guessed at each step of streams that reply so to the prompt TEXT."""
+    policy, steps = Speculation(pb.Costs(step=step), most), []
+    streams = [Request(TEXT, b"", sampling(max_tokens=999)) for _ in replies]
+    for tokens in zip(*replies, strict=True):
+        work = Work()
+        for request, token in zip(streams, tokens, strict=True):
+            request.accept([token])
+            work.add(len(request.tokens) - 1, 1, 1)
+        found = policy.guesses(streams, work, rows)
+        steps.append([found.get(request, []) for request in streams])
+    return steps
+
+
+def misleading(length):
+    """Each pair of tokens is in TEXT, but never with the token that follows it here."""
+    return [token for start in range(0, 3 * length // 2, 3) for token in TEXT[start : start + 2]]
+
+
+@pytest.mark.parametrize("step", [MEMORY_BOUND, EXPERTS])
+def test_a_stream_that_copies_gets_all_the_guesses_allowed(step):
+    assert guessed(step, [TEXT[:60]])[-1] == [TEXT[60:68]]
+    assert guessed(step, [TEXT[:60]], most=5)[-1] == [TEXT[60:65]]
+    assert guessed(step, [TEXT[:60]] * 2, rows=6)[-1] == [TEXT[60:63]] * 2
+
+
+def test_guessing_stops_for_a_stream_whose_matches_mislead_and_starts_again_when_it_copies():
+    steps = guessed(MEMORY_BOUND, [misleading(60) + TEXT[120:140], TEXT[:80]])
+    assert steps[1][0]
+    assert all(not misled and copying for misled, copying in steps[10:60])
+    assert steps[-1][0] == TEXT[140:148]
+
+
+@pytest.mark.parametrize(("step", "streams"), [(COMPUTE_BOUND, 1), (MEMORY_BOUND, 200), ([], 1)])
+def test_nothing_is_guessed_where_a_row_costs_what_it_saves(step, streams):
+    assert not any(map(any, guessed(step, [TEXT[:12]] * streams)))
+
+
+class Alternating:
+    """A grammar with state: a token's parity depends on all the tokens before it."""
+
+    def __init__(self):
+        self._tokens = []
+
+    def allowed(self):
+        return np.arange(4096) % 2 == (sum(self._tokens) + len(self._tokens)) % 2
+
+    def accept(self, token):
+        self._tokens.append(token)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    return LocalEngine(tiny_model, backend="cpu", kv_tokens=160, threads=1)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_tokens_and_logprobs_are_the_same_with_guesses_and_bursts(engine, seed):
+    chance, reach = random.Random(seed), engine.scheduler.reach
+    prompts = [random_tokens(chance.randint(1, 40), seed + n) for n in range(chance.randint(1, 4))]
+    settings = {"temperature": chance.choice([0, 0.7, 1]), "seed": seed, "logprobs": 2}
+    settings |= {"max_tokens": chance.randint(20, 40)} | [
+        {},
+        {"stop_token_ids": range(4, 14)},
+        {"stop_token_ids": range(4, 100), "min_tokens": 15},
+        {"frequency_penalty": 0.5, "presence_penalty": 0.2, "repetition_penalty": 1.3},
+        {"top_p": 0.9, "top_k": 30},
+        {"constraint": Alternating},
+    ][seed % 6]
+
+    def run():
+        engine.events.clear()
+        requests = engine.run(prompts, **settings)
+        scores = [score for event in engine.events for score in event.scores]
+        return [r.generated for r in requests], sorted(scores, key=repr), len(engine.events)
+
+    reach.enabled = False
+    replies, scores, steps = run()
+
+    def truth(request):
+        return [*replies[prompts.index(request.prompt)], *[5] * 8][len(request.generated) :][:8]
+
+    reach.enabled, engine.costs.step[:] = True, [0.001, 0, 0, 0, 0, 0]
+    for guess_chance in (0, 0.8):
+        reach.guessing = Oracle(truth, guess_chance, seed)
+        *same, fewer_steps = run()
+        assert same == [replies, scores]
+        assert fewer_steps < steps or not guess_chance
+    assert 0 < reach.guesses_accepted < reach.tokens_guessed
