@@ -1,15 +1,16 @@
 """Turns final states into tokens and logprobs on the CPU."""
 
-import math
+from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from . import sampler
-from .kernels.interface import WEIGHED_BLOCK, Kernels, Program
+from .kernels.interface import Kernels, Program
 from .models.decoder import Decoder
 from .runner import NOT_FINITE, Wanted
-from .step import Chunk, ConstraintError, Draw, Result
+from .step import Chunk, ConstraintError, Draw, Result, Scores
 
 # Logits are large, so they are made this many rows at a time.
 LOGIT_ROWS = 48
@@ -18,52 +19,57 @@ LOGIT_ROWS = 48
 class CpuHead:
     def __init__(self, model: Decoder, kernels: Kernels) -> None:
         self._model, self._kernels = model, kernels
-        vocabulary = model.spec.vocabulary
-        self._logits = torch.empty(LOGIT_ROWS, vocabulary).numpy()
-        self._totals = torch.empty(LOGIT_ROWS, -(-vocabulary // WEIGHED_BLOCK)).numpy()
-        self._peaks = torch.empty(LOGIT_ROWS).numpy()
-        self._temperatures = torch.empty(LOGIT_ROWS).numpy()
+        self._logits = torch.empty(LOGIT_ROWS, model.spec.vocabulary)
+        self._tokens = array("i", [0] * LOGIT_ROWS)
+        self._temperatures = array("f", [0] * LOGIT_ROWS)
+        self._shares = array("d", [0] * LOGIT_ROWS)
 
-    def weigh(self, states: torch.Tensor) -> None:
+    def pick(self, states: torch.Tensor) -> None:
         """The kernel calls for up to LOGIT_ROWS rows. They overwrite `states`."""
-        buffers = (self._peaks, self._totals, self._logits, self._temperatures)
-        peaks, totals, logits, temperatures = (torch.from_numpy(b)[: len(states)] for b in buffers)
-        self._model.logits(logits, states)
-        self._kernels.weigh(peaks, totals, logits, temperatures)
+        tokens, temperatures, shares = (
+            torch.from_numpy(np.asarray(values))[: len(states)]
+            for values in (self._tokens, self._temperatures, self._shares)
+        )
+        self._model.logits(logits := self._logits[: len(states)], states)
+        self._kernels.pick(tokens, logits, temperatures, shares)
 
     def run(
         self, program: Program, wanted: Sequence[Wanted], chunks: list[Chunk], results: list[Result]
     ) -> None:
-        """`program` must end with `weigh`, on the wanted rows."""
-        temperatures = [
-            sampler.plain_temperature(chunks[index].draw) if target is None else None
-            for _, index, target in wanted
-        ]
-        self._temperatures[: len(wanted)] = [temperature or 0 for temperature in temperatures]
+        """`program` must end with `pick`, on the wanted rows."""
+        plain = [self._ask(row, chunks[each.chunk].draw, each) for row, each in enumerate(wanted)]
         program()
-        for row, (_, index, target) in enumerate(wanted):
+        for row, (_, index, target, guessed) in enumerate(wanted):
             chunk, result = chunks[index], results[index]
-            if result.error or result.tokens != chunk.guesses[: len(result.tokens)]:
+            if result.error or result.tokens != chunk.guesses[:guessed]:
                 continue  # it follows a wrong guess
-            if not math.isfinite(self._peaks[row]):
+            if self._tokens[row] < 0:
                 result.error = NOT_FINITE
             elif chunk.targets and target is not None:
-                scores = sampler.score(self._logits[row], target, chunk.targets.alternatives)
-                result.target_scores.append(scores)
+                result.target_scores.append(self._score(row, target, chunk.targets.alternatives))
             elif chunk.draw:
                 try:
-                    self._draw(row, chunk.draw.after(result.tokens), temperatures[row], result)
+                    self._draw(row, chunk.draw, plain[row], result)
                 except ConstraintError as error:
                     result.error = str(error)
 
-    def _draw(self, row: int, draw: Draw, temperature: float | None, result: Result) -> None:
-        logits = self._logits[row]
-        if temperature is None:
-            token = sampler.sample(logits, draw)
-        elif temperature:
-            token = sampler.sample_weighed(logits, self._peaks[row], self._totals[row], draw)
+    def _ask(self, row: int, draw: Draw | None, wanted: Wanted) -> bool:
+        """Returns whether the kernel can make this row's draw."""
+        temperature = sampler.plain_temperature(draw) if draw and wanted.target is None else None
+        self._temperatures[row] = temperature or 0
+        if draw and temperature:
+            position = len(draw.generated) + wanted.guessed
+            self._shares[row] = sampler.uniform(draw.sampling.seed, draw.choice, position)
+        return temperature is not None
+
+    def _draw(self, row: int, draw: Draw, plain: bool, result: Result) -> None:
+        if plain:
+            token = self._tokens[row]
         else:
-            token = int(logits.argmax())
+            token = sampler.sample(self._logits.numpy()[row], draw.after(result.tokens))
         result.tokens.append(token)
         if draw.sampling.HasField("logprobs"):
-            result.scores.append(sampler.score(logits, token, draw.sampling.logprobs))
+            result.scores.append(self._score(row, token, draw.sampling.logprobs))
+
+    def _score(self, row: int, token: int, alternatives: int) -> Scores:
+        return sampler.score(self._logits.numpy()[row], token, alternatives)

@@ -57,7 +57,7 @@ class CpuRunner(Runner):
         chunks, alone = plan.chunks, schedule == self.run_alone
         results, rows = [Result() for _ in chunks], self._inputs.fill(chunks)
         wanted = list(wanted_rows(chunks)) if self.model.shard.leads else []  # others have no head
-        kept = [row for row, _, _ in wanted]
+        kept = [each.row for each in wanted]
         if alone and 0 < rows <= LOGIT_ROWS and kept == list(range(rows)):
             self._head.run(self._program(self._decode, rows), wanted, chunks, results)
             return results
@@ -72,7 +72,7 @@ class CpuRunner(Runner):
             self._program(self._last_layer, len(kept))()
         for start in range(0, len(wanted), LOGIT_ROWS):
             part = wanted[start : start + LOGIT_ROWS]
-            self._head.run(self._program(self._weigh, start, len(part)), part, chunks, results)
+            self._head.run(self._program(self._pick, start, len(part)), part, chunks, results)
         return results
 
     def _record(self, calls: Callable[..., None], *shape: int) -> Program:
@@ -89,10 +89,10 @@ class CpuRunner(Runner):
         if experts:
             experts(x)
 
-    def _weigh(self, start: int, rows: int) -> None:
-        self._head.weigh(self._activations.residual[start : start + rows])
+    def _pick(self, start: int, rows: int) -> None:
+        self._head.pick(self._activations.residual[start : start + rows])
 
     def _decode(self, rows: int) -> None:
         """In one program, so that the kernels' threads are woken once."""
         self._forward(rows, kv_only=False)
-        self._weigh(0, rows)
+        self._pick(0, rows)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +18,15 @@ NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
 # Takes this many rows of input through the layers. The flag says that only their KV is needed. If
 # it only queues that work, it may return a function that waits for it and raises if it failed.
 LayerSchedule = Callable[[int, bool], Callable[[], None] | None]
-# A row whose logits are needed, its chunk, and the token to score or None to sample.
-Wanted = tuple[int, int, int | None]
+
+
+class Wanted(NamedTuple):
+    """A row whose logits are needed."""
+
+    row: int
+    chunk: int
+    target: int | None  # the token to score, or None to draw
+    guessed: int = 0  # how many of the chunk's guesses it follows
 
 
 class Runner(ABC):
@@ -63,11 +71,12 @@ def wanted_rows(chunks: list[Chunk]) -> Iterator[Wanted]:
     for index, chunk in enumerate(chunks):
         if chunk.targets:
             row = first_row + chunk.targets.start - chunk.start
-            yield from ((row + i, index, token) for i, token in enumerate(chunk.targets.tokens))
+            for offset, token in enumerate(chunk.targets.tokens):
+                yield Wanted(row + offset, index, token)
         first_row += len(chunk.tokens)
         if chunk.draw:
-            for row in range(first_row - 1 - len(chunk.guesses), first_row):
-                yield row, index, None
+            for guessed in range(len(chunk.guesses) + 1):
+                yield Wanted(first_row - 1 - len(chunk.guesses) + guessed, index, None, guessed)
 
 
 def flatten(chunks: list[Chunk]) -> tuple[list[int], list[int], list[int], list[int]]:

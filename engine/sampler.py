@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels.interface import LOWEST_EXPONENT, WEIGHED_BLOCK
+from .kernels.interface import LOWEST_EXPONENT
 from .step import Constraint, ConstraintError, Draw, Scores
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ Tokens = NDArray[np.intp]
 GREEDY_BELOW = 1e-5
 LOWEST = np.finfo(np.float32).min
 # A running sum over a whole vocabulary is slow, so a draw finds its block first.
-BLOCK = WEIGHED_BLOCK
+BLOCK = 256
 # A token whose exponent is this low is never drawn. That keeps exp from subnormals, which are slow.
 FLOOR = LOWEST_EXPONENT
 
@@ -59,12 +59,12 @@ def sample(logits: Floats, draw: Draw) -> int:
     return token
 
 
-def plain_temperature(draw: Draw | None) -> float | None:
+def plain_temperature(draw: Draw) -> float | None:
     """The temperature of a draw that depends on no other setting, or 0 if it is greedy.
 
-    It is the same at every position, since `sample_weighed` rounds differently from `sample`.
+    It is the same at every position, since `Kernels.pick` rounds differently from `sample`.
     """
-    if draw is None or draw.constraint is not None:
+    if draw.constraint is not None:
         return None
     sampling = draw.sampling
     penalized = sampling.frequency_penalty or sampling.presence_penalty or sampling.logit_bias
@@ -72,17 +72,9 @@ def plain_temperature(draw: Draw | None) -> float | None:
     if penalized or held_back or sampling.repetition_penalty != 1:
         return None
     if sampling.temperature < GREEDY_BELOW:
-        return 0
+        return 0.0
     truncated = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
     return None if truncated else sampling.temperature
-
-
-def sample_weighed(logits: Floats, peak: float, totals: Floats, draw: Draw) -> int:
-    """A draw at a `plain_temperature` above 0, from what `Kernels.weigh` made of its logits."""
-    block, share = _locate(totals, uniform(draw.sampling.seed, draw.choice, len(draw.generated)))
-    exponents = logits[block * BLOCK : (block + 1) * BLOCK] - peak
-    exponents /= draw.sampling.temperature
-    return block * BLOCK + _locate(np.exp(exponents, out=exponents), share)[0]
 
 
 def allowed_tokens(constraint: Constraint, vocabulary: int) -> NDArray[np.bool_]:

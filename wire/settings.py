@@ -41,6 +41,9 @@ class EngineSettings:
         "auto", "Kernels. Default: the device's fastest that pass their check at start."
     )
     dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
+    quantization: Literal["none", "int8"] = _flag(
+        "none", "Round the weights to 8 bits as they load. Only on a CPU."
+    )
     kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16; on a GPU, --dtype.")
     kv_tokens: int | None = _flag(
         None,

@@ -12,12 +12,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0))
     # Two threads on one core would only share its vector units.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    for group in _groups(root, "cpu"):
-        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        match _words(group / "cpu.max") or version_1:
-            case [quota, period] if quota.isdecimal():
-                cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min([cores, *_quotas(root).values()])
+
+
+def quota_group(root: Path = Path("/")) -> Path | None:
+    """The control group with the tightest limit on this process's CPU time."""
+    quotas = _quotas(root)
+    return min(quotas, key=quotas.__getitem__, default=None)
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -31,6 +32,17 @@ def available_memory(root: Path = Path("/")) -> int:
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
                 available = min(available, int(limit) - used)
     return max(available, 0)
+
+
+def _quotas(root: Path) -> dict[Path, int]:
+    """In cores, by control group."""
+    quotas = {}
+    for group in _groups(root, "cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdecimal():
+                quotas[group] = math.ceil(int(quota) / int(period))
+    return quotas
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -21,6 +21,7 @@ from ..wire.errors import StartupError
 from ..wire.pages import PAGE_TOKENS
 from ..wire.settings import CommonSettings, EngineSettings
 from . import gpus, limits, sizing
+from .cores import core_table
 from .group.seat import Seat
 from .hardware import Cpu, Gpu
 
@@ -56,18 +57,20 @@ def load_engine(
     weights = Weights(checkpoint, settings.dtype)
     dtype = str(weights.dtype).removeprefix("torch.")
     kv_dtype = sizing.kv_cache_dtype(settings, dtype)
-    duty = Duty(
-        shard_spec(spec, settings.tp), weights.dtype, getattr(torch, kv_dtype), hardware.place
-    )
+    own, quantized = shard_spec(spec, settings.tp), settings.quantization == "int8"
+    duty = Duty(own, weights.dtype, getattr(torch, kv_dtype), hardware.place, quantized)
     try:
         kernels = load_kernels(settings.backend, threads, duty)
-        started = hardware.start(Decoder(spec, kernels, weights, shard), kernels, duty.kv_dtype)
+        if settings.device == "cpu" and (table := core_table()):
+            kernels.share_cores(table)
+        model = Decoder(spec, kernels, weights, shard, quantized)
+        started = hardware.start(model, kernels, duty.kv_dtype)
     except (MemoryError, torch.OutOfMemoryError) as error:
         cause = ". ".join(str(error).split(". ")[:3])  # torch goes on about its allocator
         raise StartupError(f"not enough memory to load {common.model}: {cause}") from error
     kv_format = pb.KvFormat(
         weights=weights.identity(),
-        dtype=dtype,
+        dtype=f"int8 from {dtype}" if quantized else dtype,
         kv_cache_dtype=kv_dtype,
         page_tokens=PAGE_TOKENS,
         page_bytes=started.pages.page_bytes,

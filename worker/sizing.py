@@ -16,6 +16,7 @@ from ..wire.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_INT8_GROUP = 64  # weights to a scale
 _DEFAULT_POOL_BYTES = 2 << 30
 _SMALLEST_DEFAULT_POOL_TOKENS = 1024
 # Python, torch, NIXL and gRPC, and the buffers of a step.
@@ -59,6 +60,8 @@ def fit(
     experts = sum(math.ceil(spec.experts / size) for size in ranks) / workers
     parameters = spec.common_parameters + int(experts * spec.expert_parameters)
     weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+    if settings.quantization == "int8":
+        weights = parameters + 2 * parameters // _INT8_GROUP
     page_bytes = math.prod(spec.page_shape) * _bytes_of(kv_cache_dtype(settings))
     room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
 
@@ -139,6 +142,8 @@ def check(
     """Refuse what no amount of memory would allow."""
     if ranks > 1 and settings.tp > 1:
         raise StartupError("--ep and --tp cannot be combined; give a worker one or the other")
+    if settings.quantization != "none" and settings.device == "cuda":
+        raise StartupError(f"--quantization {settings.quantization} runs only on --device cpu")
     shard_spec(spec, settings.tp)
     if ranks > max(spec.experts, 1):
         raise StartupError(

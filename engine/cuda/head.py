@@ -52,7 +52,7 @@ class Head:
         results: list[Result],
     ) -> Iterator[Reading]:
         drawing, scoring, size = [], [], len(self._logits)
-        for row, index, token in wanted_rows(chunks):
+        for row, index, token, _ in wanted_rows(chunks):
             chunk = chunks[index]
             if chunk.targets and token is not None:
                 scoring.append((row, token, chunk.targets.alternatives, results[index]))

@@ -11,10 +11,16 @@ import torch
 from ..memory import Arena
 from ..models.spec import Routing
 from . import _native
-from .interface import WEIGHED_BLOCK, Bank, Batch, Kernels, Matrix, Program
+from .interface import INT8_GROUP, Bank, Batch, CoreTable, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3}
+_TYPES = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.int8: 4,
+}
 _DEPTH = 16
 
 _Field = torch.Tensor | int | float | None
@@ -42,6 +48,9 @@ class CpuKernels(Kernels):
         # torch only holds the buffers here. Its threads would compete with the kernels for cores.
         torch.set_num_threads(1)
 
+    def share_cores(self, table: CoreTable) -> None:
+        _native.share_cores(table.memory, table.slot, table.cores)
+
     def pack(
         self,
         weights: Iterable[torch.Tensor],
@@ -50,16 +59,17 @@ class CpuKernels(Kernels):
         gated: bool = False,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
-        rest = iter(weights)
-        first = next(rest)
-        rows, inputs = first.shape
-        outputs, panel = rows // (2 if gated else 1), 2 * self.lanes
-        shape = (count, -(-rows // panel), -(-inputs // _DEPTH) * _DEPTH, panel)
-        data = self._arena.zeros(shape, first.dtype)
-        for target, source in zip(data, chain([first], rest), strict=True):
-            one = Matrix(target[None], outputs, inputs, gated, None)
-            self.record(partial(self.emit, "pack", *_matrix(one), source, source[-outputs:]))()
-        return Matrix(data, outputs, inputs, gated, bias)
+        return self._pack(weights, count, gated, bias, quantized=False)
+
+    def quantize(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        *,
+        gated: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        return self._pack(weights, count, gated, bias, quantized=True)
 
     def record(self, calls: Callable[[], None]) -> Program:
         self._recording = recording = _Recording()
@@ -161,14 +171,37 @@ class CpuKernels(Kernels):
         matrices = (*_matrix(bank.gate_up), *_matrix(bank.down))
         self.emit("experts", out, x, chosen, weights, bank.held, *sizes, *matrices, float(scale))
 
-    def weigh(
+    def pick(
         self,
-        peaks: torch.Tensor,
-        totals: torch.Tensor,
+        tokens: torch.Tensor,
         logits: torch.Tensor,
         temperatures: torch.Tensor,
+        shares: torch.Tensor,
     ) -> None:
-        self.emit("weigh_logits", peaks, totals, logits, temperatures, *logits.shape, WEIGHED_BLOCK)
+        self.emit("pick", tokens, logits, temperatures, shares, *logits.shape)
+
+    def _pack(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        gated: bool,
+        bias: torch.Tensor | None,
+        quantized: bool,
+    ) -> Matrix:
+        rest = iter(weights)
+        first = next(rest)
+        rows, inputs = first.shape
+        outputs, panel = rows // (2 if gated else 1), 2 * self.lanes
+        if quantized:  # each group has a scale of two bytes
+            dtype, depth = torch.int8, -(-inputs // INT8_GROUP) * (INT8_GROUP + 2)
+        else:
+            dtype, depth = first.dtype, -(-inputs // _DEPTH) * _DEPTH
+        data = self._arena.zeros((count, -(-rows // panel) * panel * depth), dtype)
+        for target, source in zip(data, chain([first], rest), strict=True):
+            one = _matrix(Matrix(target[None], outputs, inputs, gated, None))
+            sources = (source, source[-outputs:], _TYPES[source.dtype])
+            self.record(partial(self.emit, "pack", *one, *sources))()
+        return Matrix(data, outputs, inputs, gated, bias)
 
     @staticmethod
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:

@@ -4,6 +4,7 @@ Buffers have the backend's `dtype`, except that the residual stream, logits, rou
 weights and `Batch.rotation` are always fp32. `norm`, `linear` and `experts` take either type.
 """
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -21,8 +22,11 @@ LATENT_LAYOUT = "layer-token-latent"
 # backend takes it.
 PADDING = -1
 
-# `Kernels.weigh` sums this many tokens at a time, and gives no weight to an exponent below that.
-WEIGHED_BLOCK, LOWEST_EXPONENT = 256, -60
+# `Kernels.pick` gives no weight to an exponent below this.
+LOWEST_EXPONENT = -60
+
+# In an int8 matrix, this many adjacent weights of an output share a scale.
+INT8_GROUP = 64
 
 Program = Callable[[], None]
 
@@ -35,6 +39,7 @@ class Duty:
     dtype: torch.dtype  # of the weights
     kv_dtype: torch.dtype
     device: torch.device
+    quantized: bool = False  # to int8, from `dtype`
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,16 @@ class Matrix:
     inputs: int
     gated: bool  # an output is silu(gate) * up
     bias: torch.Tensor | None
+    scales: torch.Tensor | None = None  # if the backend keeps them apart from `data`
+
+
+@dataclass(frozen=True)
+class CoreTable:
+    """Shared by the processes that compute on the same `cores` cores."""
+
+    memory: mmap.mmap
+    slot: int
+    cores: int
 
 
 class AttentionPlan:
@@ -109,6 +124,10 @@ class Kernels(ABC):
     def layout(self, spec: ModelSpec) -> str:
         return LATENT_LAYOUT if spec.latent else LAYOUT
 
+    def share_cores(self, table: CoreTable) -> None:
+        """From now on, leave a share of the cores to others for as long as they compute."""
+        return
+
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """For what kernels read besides matrices: norms, routing biases and `Bank.held`."""
         return tensor.to(self.device)
@@ -133,6 +152,17 @@ class Kernels(ABC):
         bias: torch.Tensor | None = None,
     ) -> Matrix:
         """Take `count` [outputs, inputs] matrices; if gated, their gate rows and then up rows."""
+
+    def quantize(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        *,
+        gated: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        """As `pack`, but to int8 with bf16 scales. Products with it round each row to int16."""
+        raise NotImplementedError(f"the {self.name} backend has no int8 kernels")
 
     @abstractmethod
     def record(self, calls: Callable[[], None]) -> Program:
@@ -232,19 +262,19 @@ class Kernels(ABC):
         A choice of PADDING adds nothing, whatever the row and the weight hold.
         """
 
-    def weigh(
+    def pick(
         self,
-        peaks: torch.Tensor,
-        totals: torch.Tensor,
+        tokens: torch.Tensor,
         logits: torch.Tensor,
         temperatures: torch.Tensor,
+        shares: torch.Tensor,
     ) -> None:
-        """Each row's largest logit, or NaN, and by block its sums of exp((logit - peak) / T).
+        """The int32 token in which each row's fp64 share of exp(logits / temperature) falls.
 
-        The totals mean nothing where the temperature is 0 or the peak is not finite.
+        At temperature 0 it is the first of the best, and -1 if the largest logit is not finite.
         """
-        peaks.copy_(logits.amax(1))
+        peaks, best = logits.max(1)
         exponents = (logits - peaks[:, None]) / temperatures[:, None]
-        weights = exponents.exp() * (exponents >= LOWEST_EXPONENT)
-        padded = torch.nn.functional.pad(weights, (0, -logits.shape[1] % WEIGHED_BLOCK))
-        totals.copy_(padded.view(*totals.shape, WEIGHED_BLOCK).sum(2))
+        sums = (exponents.exp() * (exponents >= LOWEST_EXPONENT)).cumsum(1, dtype=torch.float64)
+        drawn = (sums <= shares[:, None] * sums[:, -1:]).sum(1)
+        tokens.copy_(drawn.where(temperatures > 0, best).where(peaks.isfinite(), -1))

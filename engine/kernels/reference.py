@@ -1,13 +1,14 @@
 """The kernels in plain torch: the oracle for other backends, and the fallback."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
 
 from ...wire.pages import PAGE_TOKENS, pages_for
 from ..models.spec import Routing
-from .interface import Bank, Batch, Kernels, Matrix, Program
+from .interface import INT8_GROUP, Bank, Batch, Kernels, Matrix, Program
 
 # Weights are widened to fp32 this many values at a time, which bounds the extra memory.
 _SLAB_VALUES = 1 << 20
@@ -33,11 +34,23 @@ class ReferenceKernels(Kernels):
         bias = None if bias is None else self.place(bias)
         return Matrix(data, data.shape[1] // (2 if gated else 1), data.shape[2], gated, bias)
 
+    def quantize(
+        self,
+        weights: Iterable[torch.Tensor],
+        count: int,
+        *,
+        gated: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matrix:
+        values, scales = zip(*map(_quantize, weights), strict=True)
+        matrix = self.pack(values, count, gated=gated, bias=bias)
+        return replace(matrix, scales=self.place(torch.stack(scales)))
+
     def record(self, calls: Callable[[], None]) -> Program:
         return calls
 
     def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
-        out.copy_(matrix.data[0, ids].float() * scale)
+        out.copy_(_widen(matrix, 0, ids) * scale)
 
     def norm(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
@@ -146,9 +159,28 @@ class ReferenceKernels(Kernels):
             out.index_add_(0, rows, result * weights[rows, choices, None], alpha=scale)
 
 
+def _quantize(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    inputs = weights.shape[1]
+    groups = functional.pad(weights, (0, -inputs % INT8_GROUP)).unflatten(1, (-1, INT8_GROUP))
+    scales = (groups.abs().amax(2).float() / 127).bfloat16()
+    values = (groups / scales.float()[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
+    return values.flatten(1)[:, :inputs].to(torch.int8), scales
+
+
+def _widen(matrix: Matrix, expert: int, rows: slice | torch.Tensor) -> torch.Tensor:
+    values = matrix.data[expert, rows].float()
+    if matrix.scales is None:
+        return values
+    return values * matrix.scales[expert, rows].repeat_interleave(INT8_GROUP, 1)[:, : matrix.inputs]
+
+
 def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
-    slabs = matrix.data[expert].split(max(1, _SLAB_VALUES // matrix.inputs))
-    result = torch.cat([functional.linear(x, slab.float()) for slab in slabs], dim=-1)
+    if matrix.scales is not None:
+        unit = (x.abs().amax(-1, keepdim=True) / 32767).clamp(min=1e-30)
+        x = (x * (1 / unit)).round() * unit
+    size = max(1, _SLAB_VALUES // matrix.inputs)
+    slabs = (slice(start, start + size) for start in range(0, matrix.data.shape[1], size))
+    result = torch.cat([functional.linear(x, _widen(matrix, expert, slab)) for slab in slabs], -1)
     if matrix.bias is not None:
         result += matrix.bias
     if matrix.gated:

@@ -18,11 +18,16 @@ from .weights import EMBEDDINGS, Weights
 
 class Decoder:
     def __init__(
-        self, whole: ModelSpec, kernels: Kernels, weights: Weights, shard: Shard = UNSHARDED
+        self,
+        whole: ModelSpec,
+        kernels: Kernels,
+        weights: Weights,
+        shard: Shard = UNSHARDED,
+        quantized: bool = False,
     ) -> None:
         self.spec = spec = shard_spec(whole, shard.cut.count)
         self._kernels, self.shard = kernels, shard
-        load = Loader(spec, kernels, weights, shard, shard.kv_cut(whole))
+        load = Loader(spec, kernels, weights, shard, shard.kv_cut(whole), quantized)
         if shard.leads:
             # The largest tensors go first, while there is room for a second copy of them.
             size = (spec.vocabulary, spec.width)

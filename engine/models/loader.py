@@ -23,6 +23,7 @@ class Loader:
     weights: Weights
     shard: Shard
     kv_cut: Cut
+    quantized: bool = False
     prefix: str = ""
     packed: list[Matrix] = field(default_factory=list)
 
@@ -70,5 +71,6 @@ class Loader:
         bias: torch.Tensor | None = None,
     ) -> Matrix:
         parts = [matrix.contiguous() for matrix in matrices]
-        self.packed.append(self.kernels.pack(parts, len(parts), gated=gated, bias=bias))
+        pack = self.kernels.quantize if self.quantized else self.kernels.pack
+        self.packed.append(pack(parts, len(parts), gated=gated, bias=bias))
         return self.packed[-1]

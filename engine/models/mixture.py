@@ -1,6 +1,7 @@
 """A layer of experts, in stages. It may hold only some of them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -19,7 +20,8 @@ class Experts:
         self._load, self._kernels, self._mixture = load, load.kernels, mixture
         width, names = load.spec.width, mixture.names
         self._norm = load.norm("post_attention_layernorm", width)
-        self._router = load.linear(names.router, mixture.experts, width)
+        # The router is small, and rounding it would change which experts are chosen.
+        self._router = replace(load, quantized=False).linear(names.router, mixture.experts, width)
         self._bias = self._shared = None
         if mixture.routing.sigmoid:
             name = f"{load.prefix}{names.router}.e_score_correction_bias"
@@ -89,7 +91,7 @@ class Experts:
         ups = self._read(names.up or names.gate, share, up_rows, everything)
         held = torch.full((self._mixture.experts,), -1, dtype=torch.int32)
         held[list(share)] = torch.arange(len(share), dtype=torch.int32)
-        pack = self._kernels.pack
+        pack = self._kernels.quantize if self._load.quantized else self._kernels.pack
         return Bank(
             pack(map(torch.cat, zip(gates, ups, strict=True)), len(share), gated=True),
             pack(self._read(names.down, share, everything, own), len(share)),

@@ -53,8 +53,58 @@ def test_linear(cpu, dtype, gated, rows, outputs, inputs):
     compare(cpu, compute)
 
 
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(cpu):
-    matrix = cpu.pack([torch.randn(200, 300).bfloat16()], 1, gated=True)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "outputs", "inputs"),
+    [
+        (TYPES[0], 1, 1, 1),
+        (TYPES[1], 7, 33, 17),
+        (TYPES[2], 13, 50, 130),
+        (TYPES[0], 250, 70, 1500),
+    ],
+)
+def test_int8_linear(cpu, gated, dtype, rows, outputs, inputs):
+    weights = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+    weights[-1, :64] = 0
+    x, bias = torch.randn(rows, inputs), torch.randn(len(weights))
+    x[rows // 2 :: 7] = 0
+
+    def compute(kernels):
+        out, matrix = (
+            torch.ones(rows + 1, outputs),
+            kernels.quantize([weights], 1, gated=gated, bias=bias),
+        )
+        run(kernels, "linear", out[:rows], x, matrix, scale=0.3, accumulate=True)
+        return out
+
+    compare(cpu, compute)
+
+
+def test_an_int8_weight_is_within_half_a_step_of_its_own_group(cpu):
+    weights = torch.randn(40, 3, 64) * torch.tensor([1e-6, 1, 1e3])[:, None]
+    matrix, read = cpu.quantize([weights.flatten(1)], 1), torch.empty(40, 192)
+    run(cpu, "embed", read, torch.arange(40, dtype=torch.int32), matrix, 1)
+    steps = weights.abs().amax(2, keepdim=True) / 127
+    assert ((read.view_as(weights) - weights).abs() <= 0.503 * steps).all()
+
+
+def test_int8_sums_do_not_overflow(cpu):
+    x, out = torch.full((1, 8192), -3.0), torch.empty(1, 1)
+    run(cpu, "linear", out, x, cpu.quantize([torch.full((1, 8192), -127.0)], 1))
+    assert out.item() == pytest.approx(3 * 127 * 8192)
+
+
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_int8_does_not_hide_what_is_not_finite(cpu, damage):
+    weights, x, out = torch.randn(2, 100), torch.randn(2, 100), torch.empty(2, 2)
+    weights[0, 70] = x[0, 3] = damage
+    run(cpu, "linear", out, x, cpu.quantize([weights], 1))
+    assert out.isfinite().tolist() == [[False, False], [False, True]]
+
+
+@pytest.mark.parametrize("packing", ["pack", "quantize"])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(cpu, packing):
+    matrix = getattr(cpu, packing)([torch.randn(200, 300).bfloat16()], 1, gated=True)
     x, whole = torch.randn(40, 300), torch.empty(40, 100)
     run(cpu, "linear", whole, x, matrix)
     for rows in range(1, 27):
@@ -154,17 +204,22 @@ def test_linear_by_head(cpu, rows, heads):
 
 
 @pytest.mark.parametrize("width", [1, 256, 1003])
-def test_weigh(cpu, width):
-    logits, temperatures = torch.randn(5, width) * 9, torch.tensor([1, 0.05, 2, 1, 1])
-    logits[3, -1], logits[4, width // 2] = torch.nan, torch.inf
+def test_pick(cpu, width):
+    generator = torch.Generator().manual_seed(width)
+    logits = torch.randn(100, width, generator=generator) * 3
+    shares = torch.rand(100, dtype=torch.float64, generator=generator)
+    temperatures = torch.tensor([1, 0.05, 2, 0, 2e-5]).repeat(20)
+    logits[0, -1], logits[3, width // 2] = torch.nan, torch.inf
+    logits[5:7], shares[5], shares[6] = -torch.inf, 0, 1 - 2**-53
+    logits[5:7, width // 2] = 0
 
-    def compute(kernels):
-        peaks, totals = torch.empty(5), torch.empty(5, -(-width // 256))
-        run(kernels, "weigh", peaks, totals, logits, temperatures)
-        assert not peaks[3:].isfinite().any()
-        return peaks[:3], totals[:3]
+    def picked(kernels):
+        tokens = torch.empty(100, dtype=torch.int32)
+        run(kernels, "pick", tokens, logits, temperatures, shares)
+        assert tokens[[0, 3, 5, 6]].tolist() == [-1, -1, width // 2, width // 2]
+        return tokens.float()
 
-    compare(cpu, compute)
+    compare(cpu, picked)
 
 
 def make_batch(spans, tables, cache, angles):
@@ -204,13 +259,40 @@ def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
         compare(cpu, attend)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 1), (9, 3), (20, 1)])
+def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads, kv_heads):
+    """Sequence 0 is alone. The rest share one segment of 256 tokens, and the last three two."""
+    dim, length, angles = 24, 800, torch.rand(12)
+    tables = torch.randperm(5 * pages_for(length)).int().view(5, -1)
+    tables[2:, :16], tables[3:, :35] = tables[1, :16], torch.cat((tables[1, :16], tables[2, 16:35]))
+    tables[0, 0] = tables[1, 0]
+    cache = torch.randn(tables.numel(), 1, kv_heads, 2, PAGE_TOKENS * dim).half()
+    queries = torch.randn(5, length, (heads + 2 * kv_heads) * dim) * 3
+
+    def attend(kernels, spans):
+        qkv = torch.cat([own[slice(*span)] for own, span in zip(queries, spans, strict=True)])
+        out = torch.empty(len(qkv), heads * dim)
+        run(kernels, "attend", out, qkv, make_batch(spans, tables, cache, angles), 0, 0.3)
+        return out
+
+    starts = [0, 230, 480, 480, 740]
+    chunks = [(start, start + 60) for start in starts]
+    compare(cpu, lambda kernels: attend(kernels, chunks))
+    whole = attend(cpu, chunks).view(5, 60, -1)
+    for first, count in [(25, 1), (26, 1), (31, 1), (32, 1), (59, 1), (22, 16), (40, 9)]:
+        part = attend(cpu, [(start + first, start + first + count) for start in starts])
+        assert torch.equal(part.view(5, count, -1), whole[:, first : first + count])
+
+
 @pytest.mark.parametrize("dtype", [*TYPES, FP8])
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 3, 2), (16, 512, 64), (50, 22, 10)])
 def test_latent_attention_over_scattered_pages(cpu, dtype, heads, rank, rotary):
-    tables = torch.randperm(3 * pages_for(90)).int().view(3, -1)
+    tables = torch.randperm(3 * pages_for(290)).int().view(3, -1)
     angles, norm = torch.rand(rotary // 2), torch.rand(rank) + 0.5
     cache = torch.full((tables.numel(), 2, PAGE_TOKENS, rank + rotary), torch.nan).to(dtype)
-    for spans in [[(0, 1), (0, 64), (0, 70)], [(1, 2), (64, 65), (70, 90)]]:
+    for spans in [[(0, 1), (0, 64), (0, 70)], [(1, 2), (64, 65), (70, 90)]] + (
+        [[(2, 3), (65, 260), (90, 250)], [(3, 4), (260, 261), (250, 290)]] if rank < 99 else []
+    ):
         batch = make_batch(spans, tables, cache, angles)
         expected, rows = make_batch(spans, tables, cache.clone(), angles), len(batch.positions)
         latents, turned = torch.randn(rows, rank + rotary), torch.randn(rows, heads * rotary)

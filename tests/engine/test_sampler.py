@@ -60,18 +60,15 @@ def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
         assert sampler.sample(logits, draw(temperature=1, seed=seed)) == expected
 
 
-@pytest.mark.parametrize("temperature", [2e-5, 0.4, 1, 2])
-def test_a_draw_from_the_kernels_totals_is_the_same(temperature):
-    logits = torch.randn(1, 1000, generator=torch.Generator().manual_seed(1)) * 2
-    peaks, totals, kernels = torch.empty(1), torch.empty(1, 4), CpuKernels(1)
-    kernels.record(
-        lambda: kernels.weigh(peaks, totals, logits, torch.full((1,), temperature * 1.0))
-    )()
-    row, weighed = logits[0].numpy(), (peaks.numpy()[0], totals[0].numpy())
-    for seed in range(200):
-        each = draw(generated=[1] * (seed % 3), temperature=temperature, seed=seed)
-        assert sampler.plain_temperature(each) == pytest.approx(temperature)
-        assert sampler.sample_weighed(row, *weighed, each) == sampler.sample(row, each)
+@pytest.mark.parametrize("temperature", [0, 2e-5, 0.4, 1, 2])
+def test_the_kernel_makes_the_same_plain_draws(temperature):
+    logits = torch.randn(200, 1000, generator=torch.Generator().manual_seed(1)) * 2
+    draws = [draw(temperature=temperature, seed=seed) for seed in range(200)]
+    temperatures = torch.tensor([sampler.plain_temperature(each) for each in draws])
+    shares = torch.tensor([sampler.uniform(seed, 0, 0) for seed in range(200)], dtype=torch.float64)
+    tokens, kernels = torch.empty(200, dtype=torch.int32), CpuKernels(1)
+    kernels.record(lambda: kernels.pick(tokens, logits, temperatures, shares))()
+    assert tokens.tolist() == list(map(sampler.sample, logits.numpy(), draws))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ def embed(trial: Trial, vocabulary: int, width: int) -> None:
     ids = torch.tensor([vocabulary - 1, 0, vocabulary // 2]).to(table.device, torch.int32)
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        out, matrix = start.clone(), kernels.pack(table, 1)
+        out, matrix = start.clone(), trial.packer(kernels)(table, 1)
         kernels.record(lambda: kernels.embed(out, ids, matrix, 1.5))()
         return out
 
@@ -51,7 +51,10 @@ def linear(
     starts = [(trial.vector if wide else trial.random)(count + 1, outputs) for count in rows]
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        matrix, scale = kernels.pack(weights, 1, gated=gated, bias=bias), 0.75 if wide else 1.0
+        matrix, scale = (
+            trial.packer(kernels)(weights, 1, gated=gated, bias=bias),
+            0.75 if wide else 1.0,
+        )
         outs = [own(kernels, start) for start in starts]
 
         def calls() -> None:
@@ -71,7 +74,11 @@ def linear_by_head(trial: Trial, rows: int, heads: int, outputs: int, inputs: in
     start = trial.random(rows, heads * outputs)
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        out, source, matrix = own(kernels, start), own(kernels, x), kernels.pack(weights, heads)
+        out, source, matrix = (
+            own(kernels, start),
+            own(kernels, x),
+            trial.packer(kernels)(weights, heads),
+        )
         kernels.record(lambda: kernels.linear_by_head(out, source, matrix))()
         return out
 
@@ -110,7 +117,11 @@ def experts(
     starts = [trial.vector(size + 1, width) for size in rows]
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        bank = Bank(kernels.pack(gate_up, count, gated=True), kernels.pack(down, count), places)
+        bank = Bank(
+            trial.packer(kernels)(gate_up, count, gated=True),
+            trial.packer(kernels)(down, count),
+            places,
+        )
         outs = [start.clone() for start in starts]
 
         def calls() -> None:

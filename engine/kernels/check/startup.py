@@ -22,7 +22,7 @@ def check_kernels(kernels: Kernels, duty: Duty) -> None:
     if duty.spec.mixture and duty.spec.experts:
         _check_mixture(trial, duty.spec.mixture, on_gpu)
 
-    steps = [[*_DECODES, range(30, 35), range(3, 70)]]
+    steps = [[*_DECODES, range(30, 35), range(3, 70), range(260, 261)]]
     if on_gpu:  # enough decodes and prompt tokens that no context is split
         steps.append([range(5, 6)] * 140 + [range(700)])
     for spans in steps:
@@ -63,7 +63,8 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
 
 def _check_mixture(trial: Trial, mixture: Mixture, on_gpu: bool) -> None:
     width = trial.duty.spec.width
-    products.linear(trial, (1, 19), _shortened(trial, mixture.experts, width), width, wide=True)
+    exact = Trial(trial.kernels, replace(trial.duty, quantized=False))  # as the router is
+    products.linear(exact, (1, 19), _shortened(trial, mixture.experts, width), width, wide=True)
     products.route(trial, 5, mixture)
     # A GPU's tiles depend on how many rows an expert gets.
     rows = (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..interface import Duty, Kernels
+from ..interface import Duty, Kernels, Matrix
 from ..reference import ReferenceKernels
 
 
@@ -31,6 +31,9 @@ class Trial:
 
     def weights(self, count: int, outputs: int, inputs: int) -> torch.Tensor:
         return self.vector(count, outputs, inputs).mul_(inputs**-0.5).to(self.duty.dtype)
+
+    def packer(self, kernels: Kernels) -> Callable[..., Matrix]:
+        return kernels.quantize if self.duty.quantized else kernels.pack
 
     def compare(
         self, what: str, compute: Callable[[Kernels], torch.Tensor], *, wide: bool = False

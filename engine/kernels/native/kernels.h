@@ -11,12 +11,15 @@ namespace {
 
 // clang-format off
 #include "vector.h"
+#include "panels.h"
+#include "tile.h"
 #include "matmul.h"
 #include "rows.h"
 #include "experts.h"
+#include "segment.h"
 #include "attention.h"
 #include "latent.h"
-#include "weigh.h"
+#include "pick.h"
 #include "peak.h"
 // clang-format on
 
@@ -46,7 +49,7 @@ const InstructionSet kernels = {
         OPERATION(AttendLatent, attend_latent),
         OPERATION(Route, route),
         OPERATION(Experts, experts),
-        OPERATION(Weigh, weigh_logits),
+        OPERATION(Pick, pick),
         OPERATION(ReadMemory, read_memory),
         OPERATION(MultiplyAdds, multiply_adds),
     },

@@ -45,29 +45,28 @@ void store_latent(const StoreLatent& a) {
 void attend_latent(const AttendLatent& latent) {
   const Attend& a = latent.attend;
   const int64_t dim = a.cache.head_dim, rank = latent.rank, rotary = dim - rank;
-  const auto query = [&](float* to, int64_t row, int64_t head) {
+  const auto copy_query = [&](float* to, int64_t row, int64_t head) {
     std::copy_n(a.qkv + (row * a.heads + head) * rank, rank, to);
     std::copy_n(latent.rotary_queries + (row * a.heads + head) * rotary, rotary, to + rank);
   };
-  for_attention_tasks(a, [&](auto* type, const AttentionTask& task) {
-    using Element = std::remove_pointer_t<decltype(type)>;
+  // A latent is stored once. Each segment is laid out as ordinary pages for all of a task's queries.
+  const auto prepare = [&](auto& segment, int64_t used) {
+    using Element = std::decay_t<decltype(*segment.pages[0])>;
     static thread_local std::vector<float> storage;
     const int64_t size = kPageTokens * dim;
-    Element* copies = reinterpret_cast<Element*>(scratch(storage, kSpanPages * 2 * size));
-    // A latent is stored once. Each span is laid out as ordinary pages for all of a task's queries.
-    const auto fetch = [&](Span<Element>& span, const int32_t* table, int64_t first, int64_t last) {
-      for (int i = 0; i < kSpanPages; ++i) {
-        Element *values = copies + i * 2 * size, *keys = values + size;
-        span.pages[i] = span.next[i] = values;
-        if (first + i > last) continue;
-        std::copy_n(head_in_page<Element>(a.cache, table[first + i], 0), size, values);
-        for (int64_t column = 0; column < dim; ++column) {
-          UNROLL for (int token = 0; token < kPageTokens; ++token) {
-            keys[column * kPageTokens + token] = values[token * dim + column];
-          }
+    Element* copies = reinterpret_cast<Element*>(scratch(storage, kSegmentPages * 2 * size));
+    for (int64_t i = 0; i < used; ++i) {
+      Element *values = copies + i * 2 * size, *keys = values + size;
+      std::copy_n(segment.pages[i], size, values);
+      for (int64_t column = 0; column < dim; ++column) {
+        UNROLL for (int token = 0; token < kPageTokens; ++token) {
+          keys[column * kPageTokens + token] = values[token * dim + column];
         }
       }
-    };
-    attend_task<Element>(a, task, rank, query, fetch);
-  });
+    }
+    for (int i = 0; i < kSegmentPages; ++i) {
+      segment.pages[i] = copies + std::min<int64_t>(i, used - 1) * 2 * size;
+    }
+  };
+  attend_with(a, rank, copy_query, prepare);
 }

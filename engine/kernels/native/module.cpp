@@ -25,7 +25,7 @@ std::vector<const InstructionSet*> usable_sets() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) sets.push_back(&avx512::kernels);
+    if (__builtin_cpu_supports("avx512bw")) sets.push_back(&avx512::kernels);
     sets.push_back(&avx2::kernels);
   }
 #endif
@@ -91,6 +91,20 @@ PyObject* threads(PyObject*, PyObject* arguments) {
   return exclusively([&] { return set_threads(count), ""; });
 }
 
+PyObject* share(PyObject*, PyObject* arguments) {
+  Py_buffer table;  // never released, so the memory stays mapped
+  int slot, cores;
+  if (!PyArg_ParseTuple(arguments, "w*ii", &table, &slot, &cores)) return nullptr;
+  return exclusively([&] {
+    if (size_t(table.len) < sizeof(Cores::Table) || slot < 0 || slot >= Cores::kSlots) {
+      return "the table of cores has no such slot";
+    }
+    return share_cores(static_cast<Cores::Table*>(table.buf), slot, cores), "";
+  });
+}
+
+PyObject* running_now(PyObject*, PyObject*) { return PyLong_FromLong(running_threads()); }
+
 template <class Item>
 PyObject* list_of(size_t count, Item item) {
   PyObject* list = PyList_New(count);
@@ -116,6 +130,8 @@ PyObject* operations(PyObject*, PyObject*) {
 PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, nullptr},
     {"set_threads", threads, METH_VARARGS, nullptr},
+    {"share_cores", share, METH_VARARGS, nullptr},
+    {"running_threads", running_now, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"operations", operations, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
@@ -17,9 +18,9 @@ namespace warmturn {
 
 constexpr int kPageTokens = 16;
 
-enum class Type : int64_t { float32, float16, bfloat16, float8 };
+enum class Type : int64_t { float32, float16, bfloat16, float8, int8 };
 
-// `outputs` by `inputs` weights, packed in panels as matmul.h describes.
+// `outputs` by `inputs` weights, packed in panels as panels.h describes.
 struct Matrix {
   char* data;
   Type type;
@@ -46,6 +47,7 @@ struct Batch {
 struct Pack {
   Matrix matrix;
   const char *weights, *up_weights;  // row-major; the second only if gated
+  Type source;                       // theirs, which is also the matrix's unless that is int8
 };
 
 struct Embed {
@@ -133,10 +135,11 @@ struct Experts {
   double scale;
 };
 
-struct Weigh {
-  float *peaks, *totals;
+struct Pick {
+  int32_t* tokens;
   const float *logits, *temperatures;
-  int64_t rows, width, block;
+  const double* shares;
+  int64_t rows, width;
 };
 
 struct ReadMemory {

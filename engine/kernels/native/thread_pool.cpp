@@ -26,6 +26,8 @@ struct Pool {
   alignas(128) std::atomic<uint64_t> job{0};  // odd while a job is open
   alignas(128) std::atomic<int> inside{0};    // helpers that may be working on the open job
   alignas(128) std::atomic<bool> awake{false};
+  std::atomic<int> running{1};                // threads from this number on sleep
+  Cores cores;
   bool stopping = false;
   std::mutex mutex;
   std::condition_variable wake;
@@ -62,10 +64,32 @@ bool steal(int thread) {
   return false;
 }
 
+bool may_run(int thread) {
+  return pool.awake.load(std::memory_order_relaxed) &&
+         thread < pool.running.load(std::memory_order_relaxed);
+}
+
+void wake_helpers() {
+  { std::lock_guard<std::mutex> lock(pool.mutex); }  // none is between its check and its sleep
+  pool.wake.notify_all();
+}
+
+// Only the caller of a program may call this.
+int claim_cores() {
+  const int before = pool.running.load(std::memory_order_relaxed);
+  const int granted = pool.cores.claim(pool.threads);
+  if (granted != before) pool.running.store(granted);
+  if (granted > before) wake_helpers();
+  return granted;
+}
+
 void work(int thread) {
   auto& own = pool.runs[thread].word;
+  int done = 0;
   do {
     for (uint64_t word = own.load(); (word >> 32) < uint32_t(word); word = own.load()) {
+      if (thread == 0 && ++done % 8 == 0) claim_cores();
+      if (!may_run(thread)) return;
       if (own.compare_exchange_weak(word, word + run_of(1, 0))) {
         pool.function(pool.context, int64_t(word >> 32), thread);
       }
@@ -78,10 +102,10 @@ void help(int thread) {
   for (;;) {
     {
       std::unique_lock<std::mutex> lock(pool.mutex);
-      pool.wake.wait(lock, [] { return pool.awake.load() || pool.stopping; });
+      pool.wake.wait(lock, [=] { return may_run(thread) || pool.stopping; });
       if (pool.stopping) return;
     }
-    for (int spins = 0; pool.awake.load(std::memory_order_relaxed);) {
+    for (int spins = 0; may_run(thread);) {
       const uint64_t job = pool.job.load();
       if (job % 2 == 0 || job == last_job) {
         relax(spins);
@@ -111,31 +135,39 @@ void set_threads(int count) {
   for (int thread = 1; thread < pool.threads; ++thread) pool.helpers.emplace_back(help, thread);
 }
 
+void share_cores(Cores::Table* table, int slot, int cores) { pool.cores.join(table, slot, cores); }
+
+int running_threads() { return pool.running.load(); }
+
 Awake::Awake() {
-  {
-    std::lock_guard<std::mutex> lock(pool.mutex);
-    pool.awake.store(true);
-  }
-  pool.wake.notify_all();
+  pool.running.store(1);
+  pool.awake.store(true);
+  claim_cores();
 }
 
-Awake::~Awake() { pool.awake.store(false); }
+Awake::~Awake() {
+  pool.awake.store(false);
+  pool.cores.pause();
+}
 
 void run_tasks(int64_t tasks, TaskFunction function, const void* context) {
-  if (tasks <= 1 || pool.threads == 1) {
-    for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
+  if (tasks <= 1) {
+    if (tasks) function(context, 0, 0);
     return;
   }
+  const int running = claim_cores();
   pool.function = function;
   pool.context = context;
   for (int thread = 0; thread < pool.threads; ++thread) {
-    const uint64_t run = run_of(tasks * thread / pool.threads, tasks * (thread + 1) / pool.threads);
+    const auto start = [&](int of) { return tasks * std::min(of, running) / running; };
+    const uint64_t run = run_of(start(thread), start(thread + 1));
     pool.runs[thread].word.store(run, std::memory_order_relaxed);
   }
   pool.job.fetch_add(1);
   work(0);
   pool.job.fetch_add(1);
   for (int spins = 0; pool.inside.load() != 0;) relax(spins);
+  work(0);  // what a helper had just stolen when it lost its core
 }
 
 }  // namespace warmturn

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "cores.h"
+
 namespace warmturn {
 
 constexpr int kMaxThreads = 256;
@@ -15,6 +17,12 @@ using TaskFunction = void (*)(const void* context, int64_t task, int thread);
 
 // Sets the number of threads, the caller included. Not to be called while a program runs.
 void set_threads(int count);
+
+// From now on, only this process's share of the cores runs. The other helpers sleep.
+void share_cores(Cores::Table* table, int slot, int cores);
+
+// How many threads the latest task was shared among.
+int running_threads();
 
 // Keeps the helpers awake while it exists.
 struct Awake {

@@ -11,6 +11,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 struct Byte { uint8_t bits; };  // e4m3: only for KV
+struct Pair { int8_t values[2]; };  // the int8 weights of two adjacent inputs
 
 template <class To, class From>
 INLINE To bits_as(From from) {
@@ -91,10 +92,66 @@ INLINE Floats load(const Byte* address) {
   return load(reinterpret_cast<const Half*>(&halves)) * 256.0f;
 }
 
+// `accumulate` is sum += a * b. Lanes of Ints are pairs of 16-bit integers, whose products are added.
+// A tile's sums fill the registers, and only assembly keeps the compiler from moving and spilling them.
+#if LANES > 4
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+INLINE void accumulate(Ints& sum, Ints a, Ints b) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+}
+#else
+INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = multiply_add(a, b, sum); }
+INLINE void accumulate(Ints& sum, Ints a, Ints b) {
+  sum += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+}
+#endif
+
+INLINE Ints load(const Pair* address) {
+#if LANES == 16
+  return Ints(_mm512_cvtepi8_epi16(read<__m256i>(address)));
+#elif LANES == 8
+  return Ints(_mm256_cvtepi8_epi16(read<__m128i>(address)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(2 * LANES)));
+  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+  return Ints(__builtin_convertvector(read<Bytes>(address), Shorts));
+#endif
+}
+
+INLINE Floats load_up_to(const float* address, int64_t count) {
+  if (count >= kLanes) return load(address);
+  Floats value{};
+  if (count > 0) std::memcpy(&value, address, 4 * count);
+  return value;
+}
+
+INLINE void store_up_to(float* address, Floats value, int64_t count) {
+  if (count >= kLanes) return store(address, value);
+  if (count > 0) std::memcpy(address, &value, 4 * count);
+}
+
+// Ties go to even. For magnitudes below 2^22.
+INLINE Ints nearest(Floats x) { return Ints(Words(x + 0x1.8p23f) - Words(splat(0x1.8p23f))); }
+
 INLINE float sum(Floats x) {
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
   return total;
+}
+
+// NaN if any value is not finite.
+INLINE float largest_magnitude(const float* values, int64_t count) {
+  Floats peaks{};
+  Words broken{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats magnitudes = Floats(Words(load_up_to(values + i, count - i)) & 0x7fffffff);
+    peaks = larger(peaks, magnitudes);
+    broken |= Words(magnitudes * 0.0f);
+  }
+  return largest(peaks) + sum(select(broken != 0, splat(NAN), Floats{}));
 }
 
 INLINE float widen(float x) { return x; }

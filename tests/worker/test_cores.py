@@ -1,0 +1,93 @@
+"""Workers on one machine lend each other idle cores."""
+
+import mmap
+import signal
+import struct
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.support.servers import wait_until
+from warmturn.engine.kernels import _native
+from warmturn.engine.kernels.cpu import CpuKernels
+from warmturn.worker.cores import core_table
+
+# It computes until it is stopped. It reads the table's file, and takes the first slot that is free.
+NEIGHBOUR = """
+import fcntl, mmap, sys
+from warmturn.engine.kernels import _native
+file = open(sys.argv[1], "r+b")
+try:
+    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 0)
+    sys.exit("the first slot was not held")
+except OSError:
+    _native.share_cores(mmap.mmap(file.fileno(), 0), 1, 4)
+_native.set_threads(4)
+while True:
+    _native.run("portable", b"")
+"""
+
+
+def threads_of_a_step():
+    _native.run("portable", b"")
+    return _native.running_threads()
+
+
+def claim(table, slot, threads, seconds=0.09):
+    struct.pack_into("=q", table, 0, 63)
+    until = time.monotonic_ns() + int(seconds * 1e9)
+    struct.pack_into("=qq", table, 64 * (1 + slot), until, threads)
+
+
+@pytest.mark.parametrize(
+    ("cores", "others", "expected"),
+    [(2, [], 8), (8, [8], 4), (8, [1], 7), (8, [1, 8], 3), (2, [2, 2, 2], 1), (64, [8, 8], 8)],
+)
+def test_shares(cores, others, expected):
+    table = mmap.mmap(-1, 4096)
+    _native.set_threads(8)
+    _native.share_cores(table, 0, cores)
+    claim(table, 61, 8, seconds=-0.001)
+    claim(table, 62, 8, seconds=3600)
+
+    def share():
+        for slot, threads in enumerate(others, 1):
+            claim(table, slot, threads)
+        return threads_of_a_step()
+
+    # A claim lapses if this process is kept waiting, which can only raise its share.
+    assert min(share() for _ in range(5)) == expected
+
+
+def test_a_stopped_neighbour_gives_its_cores_up_and_no_task_is_lost(tmp_path):
+    kernels, table = CpuKernels(4), core_table(tmp_path)
+    _native.share_cores(table.memory, table.slot, 4)
+    matrix, x = kernels.pack([torch.randn(4096, 64)], 1), torch.randn(8, 64)
+    out = torch.empty(8, 4096)
+    product = kernels.record(lambda: kernels.linear(out, x, matrix))
+    product()
+    expected = out.clone()
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR, *tmp_path.iterdir()]) as neighbour:
+        try:
+            for change, share in [(signal.SIGCONT, 2), (signal.SIGSTOP, 4)] * 2:
+                neighbour.send_signal(change)
+                deadline = time.monotonic() + 30
+                while _native.running_threads() != share:
+                    assert time.monotonic() < deadline
+                    out.zero_()
+                    product()
+                    assert torch.equal(out, expected)
+            neighbour.send_signal(signal.SIGCONT)
+            wait_until(lambda: threads_of_a_step() == 2, "half of the cores")
+        finally:
+            neighbour.kill()
+    wait_until(lambda: threads_of_a_step() == 4, "all of the cores")
+
+
+def test_a_worker_runs_without_the_table(tmp_path, caplog):
+    caplog.set_level("INFO")
+    assert core_table(tmp_path / "missing") is None
+    assert "not lending cores" in caplog.text
