@@ -13,11 +13,13 @@ from .memory import lazy_zeros
 from .models.activations import Activations
 from .models.decoder import Decoder
 from .models.mixture import Share
-from .runner import RECORDED_SHAPES, LayerSchedule, Runner, wanted_rows
+from .runner import LayerSchedule, Runner, wanted_rows
 from .step import Plan, Result
 
 # With this many rows whose logits nobody wants, the last layer is finished for the others alone.
 _WORTH_SKIPPING = 16
+# Each takes about 5 ms to record and 50 KB to keep, and mixed steps come in every size.
+_PROGRAMS = 512
 
 
 class CpuRunner(Runner):
@@ -38,7 +40,7 @@ class CpuRunner(Runner):
         self._inputs = CpuInputs(spec, max_tokens, max_sequences * pages_for(max_length))
         self._activations = Activations.allocate(spec, max_tokens)
         self._head = CpuHead(model, kernels)
-        self._program = lru_cache(RECORDED_SHAPES)(self._record)
+        self._program = lru_cache(_PROGRAMS)(self._record)
 
     def hold_experts(self, shares: Sequence[Share]) -> None:
         self._program.cache_clear()

@@ -60,14 +60,15 @@ class CostFit:
         most = min(self.costs.max_step_tokens, length // 2, 96)
 
         def plan(sequences: int, start: int, count: int, draws: bool) -> Plan:
-            pages, chunks = range(pages_for(start + count)), []
+            pages, chunks = list(range(pages_for(start + count))), []
             for _ in range(min(sequences, self._max_sequences)):
+                pages = pages[1:] + pages[:1]  # a shared prefix would be read only once
                 tokens = random.choices(range(vocabulary), k=count)
                 chunks.append(Chunk(start, tokens, pages, draw if draws else None))
             return Plan(chunks=chunks)
 
         plans = [plan(1, 0, 1, True), plan(8, 0, 1, True), plan(8, length - 1, 1, True)]
-        plans += [plan(1, 0, max(most // 4, 1), False), plan(1, 0, most, False)]
+        plans += [plan(1, 0, max(most // part, 1), False) for part in (12, 4, 1)]
         plans += [plan(1, length - most, most, False)]
         for step in plans:
             seconds = _time(execute, step)
