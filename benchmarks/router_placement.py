@@ -1,0 +1,91 @@
+"""Placement among 256 busy workers that hold a million pages, and what following them costs."""
+
+import asyncio
+import random
+import time
+from dataclasses import replace
+
+import psutil
+from router_requests import ADDED, added
+from router_rig import Subject, heading, quantiles, router, row
+from router_workers import Script, scripted_workers
+
+from warmturn.router.cluster import Cluster
+from warmturn.router.placer import Placer
+from warmturn.router.turns import Turn
+from warmturn.wire import worker_pb2 as pb
+from warmturn.wire.settings import RouterSettings
+
+_WORKERS, _PAGES = 256, 1 << 20
+_OPENING = tuple(range(100, 356))  # as a system prompt is, it is shared
+_REPEATS = {500: 40, 8_000: 30, 100_000: 10}  # by the prompt's length
+
+
+def _fleet(subject: Subject, prefill: int) -> Script:
+    sizes = {"prefill": prefill, "decode": _WORKERS - prefill, "pages": _PAGES}
+    return replace(subject.script, **sizes, opening=_OPENING, busy=True)
+
+
+async def placement(subject: Subject) -> None:
+    """The router's own classes follow the workers from this process, where they can be timed."""
+    heading(
+        "Prefill + decode",
+        "Prompt tokens",
+        "First turn: placing, ms",
+        "Later turn: placing, ms",
+        "First turn: hashing, ms",
+        "Later turn: hashing, ms",
+    )
+    for prefill in (0, 64, 128):
+        script, settings = _fleet(subject, prefill), RouterSettings()
+        with scripted_workers(script) as addresses:
+            cluster = Cluster(addresses, script.config_digest, settings, 0)
+            async with cluster.membership.following():
+                await asyncio.sleep(0.3)
+                if (ready := sum(link.ready for link in cluster.links)) < _WORKERS:
+                    raise RuntimeError(f"only {ready} workers are ready")
+                placer = Placer(cluster, settings)
+                for length, repeats in _REPEATS.items():
+                    samples = [await _two_turns(cluster, placer, length) for _ in range(repeats)]
+                    figures = map(quantiles, zip(*samples, strict=True))
+                    row(f"{prefill} + {script.decode}", f"{length:,}", *figures)
+
+
+async def _two_turns(cluster: Cluster, placer: Placer, length: int) -> list[float]:
+    prompt, placing, hashing = [*_OPENING, *_ids(length - len(_OPENING))], [], []
+    for is_later in (False, True):
+        await asyncio.sleep(0.005)  # updates come in, and cool the processor's caches
+        start = pb.Start(prompt=prompt, sampling=pb.Sampling(max_tokens=100), choices=1)
+        began = time.perf_counter()
+        turn = Turn.of(start, is_later)
+        turn.chain(cluster.decode[0])
+        hashed = time.perf_counter()
+        placed = placer.place(start, turn)
+        placing.append(1000 * (time.perf_counter() - hashed))
+        hashing.append(1000 * (hashed - began))
+        placed.prompt_computed(pull_failed=False)
+        placed.finish(prompt, reply := _ids(100))
+        placed.release()
+        placed.route.decode.cache.apply(pb.Update(added=placed.route.chain[1:]))
+        prompt += reply + _ids(100)
+    return placing + hashing
+
+
+def _ids(count: int) -> list[int]:
+    return random.choices(range(100, 30_000), k=count)
+
+
+async def fleet(subject: Subject) -> None:
+    with scripted_workers(_fleet(subject, 64)) as addresses, router(subject, addresses) as running:
+        await asyncio.sleep(0.5)
+        shares = []
+        for _ in range(5):
+            began, cpu = time.perf_counter(), running.cpu_seconds()
+            await asyncio.sleep(0.5)
+            shares.append(100 * (running.cpu_seconds() - cpu) / (time.perf_counter() - began))
+        heading("64 + 192 workers", "Memory, MB", "Following them, % of a core")
+        memory = psutil.Process(running.pid).memory_info().rss / 1e6
+        row("ten updates a second each", f"{memory:.0f}", quantiles(shares, 0))
+        heading("Request, with those workers", *ADDED)
+        for name in ("chat", "chat, turns 2 to 4"):
+            row(name, *await added(subject, running, addresses.decode_at[0], name))
