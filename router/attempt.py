@@ -23,7 +23,7 @@ class Attempt:
         self._start, self._deliver = start, deliver
         self._session = placement.route.decode.session()
         self.worker_id = self._session.worker_id
-        self._ended = False
+        self._ended = self._answered = False
         self._unconfirmed = 0  # closes
         self._confirmed = asyncio.Event()
         self._session.start(start, self._receive)
@@ -66,7 +66,8 @@ class Attempt:
             self.end(finished=False)
             if output.failure.code == DRAINING and not self._session.ended:
                 self.placement.route.decode.refused(self.worker_id)
-        else:
+        elif not self._answered:
+            self._answered = True
             self._leave_prefill()
             self.placement.prompt_computed(output.pull_failed)
         self._deliver(self, output)

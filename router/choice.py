@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..wire import worker_pb2 as pb
 from .chat.conversation import Message
-from .chat.parts import Part
+from .chat.parts import Part, append_parts
 from .chat.reply_parser import ReplyParser
 from .text.detokenizer import Detokenizer
 from .text.stop_strings import StopStrings
@@ -54,27 +54,24 @@ class Choice:
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[pb.Logprobs], finish: str) -> Delta:
         """Takes the tokens up to the one that completes a stop string."""
-        delta = Delta(self.index)
-        for count, token in enumerate(tokens, 1):
+        delta, parser, stops = Delta(self.index, "", [], [], [], []), self._parser, self._stops
+        for token in tokens:
             self.tokens.append(token)
             delta.tokens.append(token)
             delta.offsets.append(self._length)
-            if finish == "stop" and count == len(tokens):
+            if finish == "stop" and len(delta.tokens) == len(tokens):
                 break  # a stop token has no text
-            was_thinking = self._thinking
+            was_thinking = parser is not None and parser.thinking
             self._give(delta, self._pass(self._detokenizer.add(token)))
-            self.reasoning_tokens += was_thinking or self._thinking
-            if self._stops.stopped:
+            if parser is not None and (was_thinking or parser.thinking):
+                self.reasoning_tokens += 1
+            if stops.stopped:
                 break
-        if finish and not self._stops.stopped:
-            self._give(delta, self._pass(self._detokenizer.flush()) + self._stops.flush())
         self._offsets += delta.offsets
-        delta.logprobs = list(logprobs[: len(delta.tokens)])
-        finish = "stop" if self._stops.stopped else finish
-        if finish and self._parser:
-            delta.parts += self._parser.finish(cut=finish == "length")
-            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
-        self.finish = delta.finish = finish or None
+        if logprobs:
+            delta.logprobs += logprobs[: len(delta.tokens)]
+        if finish or stops.stopped:
+            self._end(delta, finish)
         return delta
 
     def message(self) -> Message:
@@ -96,9 +93,14 @@ class Choice:
     def _text(self) -> str:
         return "".join(self._given)
 
-    @property
-    def _thinking(self) -> bool:
-        return self._parser is not None and self._parser.thinking
+    def _end(self, delta: Delta, finish: str) -> None:
+        if not self._stops.stopped:
+            self._give(delta, self._pass(self._detokenizer.flush()) + self._stops.flush())
+        finish = "stop" if self._stops.stopped else finish
+        if self._parser:
+            append_parts(delta.parts, self._parser.finish(cut=finish == "length"))
+            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
+        self.finish = delta.finish = finish
 
     def _pass(self, text: str) -> str:
         self._length += len(text)
@@ -108,4 +110,4 @@ class Choice:
         delta.text += text
         self._given.append(text)
         if self._parser:
-            delta.parts += self._parser.add(text)
+            append_parts(delta.parts, self._parser.add(text))

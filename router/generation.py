@@ -1,16 +1,16 @@
-"""Runs one API request on the workers, and yields its choices' text as it comes."""
+"""Runs one API request on the workers, and gives its choices' text as it comes."""
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
 
 from ..wire import worker_pb2 as pb
 from ..wire.log_fields import about
-from ..wire.outbox import Outbox
 from .arrival import Arrival
 from .attempt import PAUSED, Attempt
 from .choice import Choice, Delta
@@ -40,11 +40,12 @@ class Prompt:
     start: pb.Start
     choices: list[Choice]
     follows_a_reply: bool
-    # Called when a choice has finished, before its last delta is yielded.
+    # Called when a choice has finished, before its last delta is given.
     end_turn: Callable[[Choice], TurnEnd] = lambda choice: TurnEnd()
     # From the worker:
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     cached_tokens: int = 0
+    has_logprobs: bool = False
 
     @property
     def finished(self) -> bool:
@@ -65,7 +66,11 @@ class Generation:
             Run(arrival.id, shared, prompt.start, prompt.choices, partial(self._receive, number))
             for number, prompt in enumerate(prompts)
         ]
-        self._inbox: Outbox[tuple[int, Attempt, pb.Output, float]] = Outbox()
+        # Every token passes here, and a bare future is the cheapest way to wait.
+        self._inbox: deque[tuple[int, Attempt, pb.Output, float]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._filled: asyncio.Future[None] = self._loop.create_future()
+        self._begun = False
         self._answered: set[int] = set()
         self._unfinished = sum(len(prompt.choices) for prompt in prompts)
         self._meter = Meter(shared.metrics, arrival.at)
@@ -97,29 +102,35 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for prompt in self.prompts for choice in prompt.choices)
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields all that has arrived each time. Raises RequestError if it cannot go on."""
-        await self._begin()
+    async def deltas(self) -> list[Delta]:
+        """All that has arrived, or nothing at the end. Raises RequestError if it cannot go on."""
+        if not self._begun:
+            await self._begin()
+        deltas: list[Delta] = []
         while self._unfinished:
-            deltas: list[Delta] = []
-            for number, attempt, output, at in await self._inbox.take():
-                if output.HasField("failure"):
-                    if self.prompts[number].finished:
-                        continue
-                    if deltas:
-                        yield deltas
-                        deltas = []
-                    await self._runs[number].resume(attempt, output.failure)
-                elif delta := self._accept(number, attempt, output, at):
+            if not self._inbox:
+                if deltas:
+                    return deltas
+                self._filled = self._loop.create_future()
+                await self._filled
+            number, attempt, output, at = self._inbox[0]
+            is_failure = output.HasField("failure")
+            if is_failure and deltas:  # resuming may take long, or fail
+                return deltas
+            self._inbox.popleft()
+            if not is_failure:
+                if delta := self._accept(number, attempt, output, at):
                     deltas.append(delta)
-            if not self._unfinished:  # the next turn may reach another router a moment later
-                for run in self._runs:
-                    if run.attempt:
-                        await run.attempt.confirmed()
-            if deltas:
-                yield deltas
+            elif not self.prompts[number].finished:
+                await self._runs[number].resume(attempt, output.failure)
+        if deltas:  # the next turn may reach another router a moment later
+            for run in self._runs:
+                if run.attempt:
+                    await run.attempt.confirmed()
+        return deltas
 
     async def _begin(self) -> None:
+        self._begun = True
         for run, prompt in zip(self._runs, self.prompts, strict=True):
             turn = Turn.of(prompt.start, prompt.follows_a_reply)
             # Nothing in a completion says whether it is a later turn. A batch is taken not to be.
@@ -162,7 +173,9 @@ class Generation:
         return first.placement.explain(self.prompts[0].cached_tokens)
 
     def _receive(self, number: int, attempt: Attempt, output: pb.Output) -> None:
-        self._inbox.put((number, attempt, output, time.monotonic()))
+        self._inbox.append((number, attempt, output, time.monotonic()))
+        if not self._filled.done():
+            self._filled.set_result(None)
         if len(self._inbox) > _MOST_UNREAD:
             attempt.interrupt(PAUSED)
 
@@ -172,6 +185,7 @@ class Generation:
         route = "remote" if output.remote and placement.route.prefill else "local"
         if not self.route:
             self.route, self.decode_worker = route, attempt.worker_id
+        prompt.has_logprobs = prompt.start.sampling.HasField("logprobs")
         prompt.cached_tokens = min(output.cached_tokens, len(prompt.tokens))
         self._meter.prompt_answered(at, placement, route, len(prompt.tokens), prompt.cached_tokens)
 
@@ -182,10 +196,13 @@ class Generation:
             return None
         if number not in self._answered:
             self._on_first_output(number, attempt, output, at)
-        prompt.logprobs += output.prompt_logprobs
+            prompt.logprobs += output.prompt_logprobs
         # A token that any attempt computed was not cached.
-        prompt.cached_tokens = min(output.cached_tokens, prompt.cached_tokens)
-        delta = choice.add(output.tokens, output.logprobs, output.finish)
+        if output.cached_tokens < prompt.cached_tokens:
+            prompt.cached_tokens = output.cached_tokens
+        # A repeated field is slow to get at and to walk; a slice of it is a list.
+        logprobs = output.logprobs[:] if prompt.has_logprobs else ()
+        delta = choice.add(output.tokens[:], logprobs, output.finish)
         self._meter.tokens_came(at, choice.index, len(delta.tokens))
         if delta.finish:
             self._unfinished -= 1

@@ -25,10 +25,8 @@ class Meter:
             metrics.forecast.labels(route).observe((at - placement.at) / forecast)
 
     def tokens_came(self, at: float, choice: int, count: int) -> None:
-        if (before := self._latest.get(choice)) is not None:
-            self._metrics.between_tokens.observe(at - before)
+        self._metrics.tokens.add(count, at - self._latest[choice] if choice in self._latest else None)
         self._latest[choice] = at
-        self._metrics.generation_tokens.inc(count)
 
     def finished(self) -> None:
         self._metrics.latency.observe(max(self._latest.values()) - self._arrived)

@@ -1,12 +1,13 @@
 """What a router measures. A label's values are always from a fixed list, never from a client."""
 
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Iterator
-from itertools import product
+from itertools import accumulate, product
 from typing import get_args
 
 from prometheus_client import Counter, Histogram, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..wire.metrics import new_registry, seconds_bounds
@@ -45,18 +46,14 @@ class RouterMetrics:
         self.reused_tokens = counter(
             "reused_tokens", "Prompt tokens that no worker computed.", "route", "turn"
         )
-        self.generation_tokens = counter("generation_tokens", "Tokens in replies.")
+        self.tokens = _Tokens()
+        registry.register(self.tokens)
         self.first_token = histogram(
             "time_to_first_token_seconds",
             "From a request's arrival to a prompt's first token.",
             seconds_bounds(0.005, 500),
             "route",
             "turn",
-        )
-        self.between_tokens = histogram(
-            "inter_token_latency_seconds",
-            "Between a choice's tokens, as they reach the router.",
-            seconds_bounds(0.002, 30),
         )
         self.latency = histogram(
             "e2e_request_latency_seconds",
@@ -85,6 +82,32 @@ class RouterMetrics:
     def render(self) -> bytes:
         """It asks no worker, since anyone may call it."""
         return generate_latest(self._registry)
+
+
+class _Tokens(Collector):
+    """Plain numbers, since the library's metrics take locks and search their buckets in Python."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._bounds = seconds_bounds(0.002, 30)
+        self._gaps = [0] * (len(self._bounds) + 1)
+        self._seconds = 0.0
+
+    def add(self, count: int, gap: float | None) -> None:
+        """Tokens that come together share the time since their choice's last, if it had one."""
+        self._count += count
+        if count and gap is not None:
+            self._gaps[bisect_left(self._bounds, gap / count)] += count
+            self._seconds += gap
+
+    def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("warmturn_generation_tokens", "Tokens in replies.", self._count)
+        yield HistogramMetricFamily(
+            "warmturn_inter_token_latency_seconds",
+            "Between a choice's tokens, as they reach the router.",
+            list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._gaps), strict=True)),
+            self._seconds,
+        )
 
 
 class _Present(Collector):

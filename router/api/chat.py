@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from ..chat.history import Fetch
-from ..chat.parts import Arguments, CallStart, Content, Part, Reasoning, join_parts
+from ..chat.parts import Arguments, Content, Part, Reasoning, join_parts
 from ..chat.turn import Turn
 from ..choice import Delta
 from ..generation import Prompt
@@ -57,6 +57,8 @@ class ChatJob(ChoicesJob):
 
     def streamed_choices(self, delta: Delta) -> list[Json]:
         """The role, each part and the finish come in a chunk of their own, as OpenAI's do."""
+        if len(delta.parts) == 1 and delta.index in self._announced and not delta.finish:
+            return [self.choice(delta, self._logprobs(delta), delta=_streamed(delta.parts[0]))]
         chunks, empty = [], Delta(delta.index)
         if delta.index not in self._announced:
             self._announced.add(delta.index)
@@ -87,15 +89,13 @@ class ChatJob(ChoicesJob):
 
 
 def _streamed(part: Part) -> Json:
-    match part:
-        case Content(text):
-            return {"content": text}
-        case Reasoning(text):
-            return {"reasoning_content": text}
-        case CallStart(index, call_id, name):
-            return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
-        case Arguments(index, text):
-            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+    if isinstance(part, Content):
+        return {"content": part.text}
+    if isinstance(part, Reasoning):
+        return {"reasoning_content": part.text}
+    if isinstance(part, Arguments):
+        return {"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]}
+    return {"tool_calls": [{"index": part.index, **_call(part.id, part.name, "")}]}
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:

@@ -4,6 +4,8 @@ import secrets
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+import orjson
+
 from ...wire import worker_pb2 as pb
 from ...wire.errors import RequestError
 from ..choice import Delta
@@ -26,6 +28,10 @@ class ChoicesJob(Job):
     def __init__(self, model: Model, body: ChoicesBody, prompts: list[Prompt]) -> None:
         super().__init__(f"{self.id_prefix}-{secrets.token_hex(12)}", prompts, body.stream)
         self.model, self.body = model, body
+        no_usage_yet = {"usage": None} if body.stream_options.include_usage else {}
+        chunk = server_sent_event(self._envelope(self.chunk_object, []) | no_usage_yet)
+        head, _, tail = chunk.rpartition(b"[]")
+        self._chunk = b"%b[%%b]%b" % (head.replace(b"%", b"%%"), tail)  # its choice goes in
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> Json: ...
@@ -39,12 +45,11 @@ class ChoicesJob(Job):
         return body | {"usage": _usage(generation)}
 
     def events(self, deltas: list[Delta]) -> bytes:
-        no_usage_yet = {"usage": None} if self.body.stream_options.include_usage else {}
-        return b"".join(
-            server_sent_event(self._envelope(self.chunk_object, [choice]) | no_usage_yet)
-            for delta in deltas
-            for choice in self.streamed_choices(delta)
-        )
+        events = []
+        for delta in deltas:
+            for choice in self.streamed_choices(delta):
+                events.append(self._chunk % orjson.dumps(choice))
+        return b"".join(events)
 
     def last_events(self, generation: Generation) -> bytes:
         if not self.body.stream_options.include_usage:

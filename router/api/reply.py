@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -16,12 +14,11 @@ from ..choice import Delta
 from ..generation import Generation
 from .errors import error_response, internal_error, json_response
 from .job import Job
-from .reception import arrival_of
+from .reception import arrival_of, direct_send
 
 log = logging.getLogger(__name__)
 
-_Written = TypeVar("_Written")
-_Batches = AsyncIterator[list[Delta]]
+_Callback = Callable[[], None]
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -56,11 +53,10 @@ class Reply(Response):
             with self._admission.admitted() as on_served:
                 job, generation = await self._prepare()
                 with generation:
-                    batches = _announced(generation.deltas(), on_served)
                     if job.stream:
-                        await self._stream(job, generation, batches, send)
+                        await self._stream(job, generation, on_served, scope, send)
                     else:
-                        response = await _whole(job, generation, batches)
+                        response = await _whole(job, generation, on_served)
                         await response(scope, receive, send)
             return
         except RequestError as failure:
@@ -70,7 +66,7 @@ class Reply(Response):
             error = internal_error()
         if self._streaming:
             arrival.status, arrival.code = error.status, error.code
-            await _write(send, self._streaming.failure_events(error), last=True)
+            await _end_stream(send, self._streaming.failure_events(error))
             return
         response = error_response(error, scope)
         if self._admission.draining:  # so that a retry can reach another router
@@ -78,37 +74,34 @@ class Reply(Response):
         await response(scope, receive, send)
 
     async def _stream(
-        self, job: Job, generation: Generation, batches: _Batches, send: Send
+        self, job: Job, generation: Generation, on_served: _Callback, scope: Scope, send: Send
     ) -> None:
-        async for deltas in batches:
-            if not self._streaming:
-                headers = _STREAM_HEADERS | _headers(generation)
-                encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-                await send({"type": "http.response.start", "status": 200, "headers": encoded})
-                self._streaming = job
-            if events := await _written(job, partial(job.events, deltas)):
-                await _write(send, events)
-        await _write(send, job.last_events(generation), last=True)
+        deltas = await generation.deltas()
+        on_served()
+        headers = _STREAM_HEADERS | _headers(generation)
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        self._streaming, send_more = job, direct_send(scope)
+        while deltas:
+            events = (
+                await asyncio.to_thread(job.events, deltas) if job.is_heavy else job.events(deltas)
+            )
+            if events:
+                await send_more({"type": "http.response.body", "body": events, "more_body": True})
+            deltas = await generation.deltas()
+        await _end_stream(send, job.last_events(generation))
 
 
-async def _announced(batches: _Batches, on_batch: Callable[[], None]) -> _Batches:
-    async for deltas in batches:
-        on_batch()
-        yield deltas
-
-
-async def _whole(job: Job, generation: Generation, batches: _Batches) -> Response:
+async def _whole(job: Job, generation: Generation, on_served: _Callback) -> Response:
     merged = [Delta(choice.index) for prompt in job.prompts for choice in prompt.choices]
-    async for deltas in batches:
+    while deltas := await generation.deltas():
+        on_served()
         for delta in deltas:
             merged[delta.index].merge(delta)
-    headers = _headers(generation)
-    return await _written(
-        job, lambda: json_response(job.whole(merged, generation), headers=headers)
-    )
 
+    def write() -> Response:
+        return json_response(job.whole(merged, generation), headers=_headers(generation))
 
-async def _written(job: Job, write: Callable[[], _Written]) -> _Written:
     return await asyncio.to_thread(write) if job.is_heavy else write()
 
 
@@ -116,8 +109,8 @@ def _headers(generation: Generation) -> dict[str, str]:
     return {"x-warmturn-route": generation.route, "x-warmturn-decode": generation.decode_worker}
 
 
-async def _write(send: Send, data: bytes, last: bool = False) -> None:
-    await send({"type": "http.response.body", "body": data, "more_body": not last})
+async def _end_stream(send: Send, events: bytes) -> None:
+    await send({"type": "http.response.body", "body": events, "more_body": False})
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -50,15 +50,23 @@ class Cursor:
         return self.text[start : self.position]
 
     def rest(self, emit: Emit) -> Reading[None]:
-        while (yield from self.peek()):
+        while True:
             emit(self._advance_to(len(self.text)))
+            if self.ended:
+                return
+            yield
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[tuple[bool, str]]:
         """Emits the text before a marker. Returns whether one came, and what was not emitted:
         the marker with the space before it, or at the end what might have become that.
         """
+        firsts = {marker[0] for marker in markers}
         while True:
             unread = self.text[self.position :]
+            if firsts.isdisjoint(unread) and not self.ended:  # as for nearly every token
+                emit(self._advance_to(self.position + len(unread.rstrip())))
+                yield
+                continue
             found = [(start, start + len(m)) for m in markers if (start := unread.find(m)) >= 0]
             start, end = min(found or [(possible_start(unread, m), len(unread)) for m in markers])
             end += self.position

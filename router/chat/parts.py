@@ -1,7 +1,7 @@
 """The parts that a reply is split into as it streams."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .conversation import Call, Message
 
@@ -34,22 +34,41 @@ class Arguments:
 Part = Reasoning | Content | CallStart | Arguments
 
 
+class Joined:
+    """Keeps only the parts' strings. The garbage collector would walk over an object a token."""
+
+    def __init__(self) -> None:
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: list[tuple[CallStart, list[str]]] = []
+
+    def add(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Content):
+                self._content.append(part.text)
+            elif isinstance(part, Reasoning):
+                self._reasoning.append(part.text)
+            elif isinstance(part, Arguments):
+                self._calls[part.index][1].append(part.text)
+            else:
+                self._calls.append((part, []))
+
+    def message(self) -> Message:
+        calls = (Call(start.id, start.name, "".join(pieces)) for start, pieces in self._calls)
+        return Message("assistant", "".join(self._content), "".join(self._reasoning), tuple(calls))
+
+
 def join_parts(parts: Iterable[Part]) -> Message:
-    reasoning, content = [], []
-    calls: list[tuple[CallStart, list[str]]] = []
-    for part in parts:
-        match part:
-            case Reasoning(text):
-                reasoning.append(text)
-            case Content(text):
-                content.append(text)
-            case CallStart():
-                calls.append((part, []))
-            case Arguments(index, text):
-                calls[index][1].append(text)
-    return Message(
-        "assistant",
-        "".join(content),
-        "".join(reasoning),
-        tuple(Call(start.id, start.name, "".join(arguments)) for start, arguments in calls),
-    )
+    joined = Joined()
+    joined.add(parts)
+    return joined.message()
+
+
+def append_parts(parts: list[Part], more: Iterable[Part]) -> None:
+    """A part that goes on from the one before becomes one with it."""
+    for part in more:
+        last = parts[-1] if parts else None
+        if last is None or isinstance(last, CallStart) or type(part) is not type(last):
+            parts.append(part)
+        else:
+            parts[-1] = replace(last, text=last.text + part.text)

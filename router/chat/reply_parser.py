@@ -4,7 +4,7 @@ from .call_reader import CallReader
 from .conversation import Message, Rules
 from .cursor import Cursor, Reading
 from .formats import CallFormat, ThoughtFormat
-from .parts import Content, Part, Reasoning, join_parts
+from .parts import Content, Joined, Part, Reasoning
 
 # At the token limit, this much of a marker is taken for a call: "<tool", but not "<t".
 _TELLING_CHARACTERS = 5
@@ -18,7 +18,8 @@ class ReplyParser:
         self.thinking = thinking
         self._format, self._rules, self._thoughts = calls, rules, thoughts
         self._cursor = Cursor()
-        self._parts: list[Part] = []
+        self._parts: list[Part] = []  # not yet given
+        self._given = Joined()
         self._calls = CallReader(self._cursor, calls, rules, self._parts.append)
         self._reading = self._read()
 
@@ -36,12 +37,14 @@ class ReplyParser:
         return self._advance()
 
     def message(self) -> Message:
-        return join_parts(self._parts)
+        return self._given.message()
 
     def _advance(self) -> list[Part]:
-        given = len(self._parts)
         next(self._reading, None)
-        return self._parts[given:]
+        parts = self._parts.copy()
+        self._parts.clear()
+        self._given.add(parts)
+        return parts
 
     def _read(self) -> Reading[None]:
         if self._thoughts:

@@ -20,7 +20,7 @@ class Detokenizer:
         after: Sequence[int] = (),
         never_skip: Collection[int] = (),
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._whole_texts = tokenizer, tokenizer.whole_texts
         self._skipped = tokenizer.special if skip_special_tokens else frozenset()
         self._never_skip = never_skip
         self._window = list(after[-_CONTEXT_TOKENS:])
@@ -33,6 +33,9 @@ class Detokenizer:
         self._given = len(self._decode())  # characters
 
     def add(self, token: int) -> str:
+        is_settled = len(self._window) == self._context
+        if is_settled and token not in self._skipped and (new := self._whole_texts[token]):
+            return new
         self._window.append(token)
         text = self._decode()
         complete = text.rstrip(_INCOMPLETE)

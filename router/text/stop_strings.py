@@ -7,11 +7,14 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self.stopped = False
         self._stops, self._keep_stop = stops, keep_stop
+        self._firsts = {stop[0] for stop in stops}
         self._held = ""
 
     def add(self, text: str) -> str:
         """Returns the text that is now certain to be part of the answer."""
         text = self._held + text
+        if self._firsts.isdisjoint(text):
+            return text
         # The stop that is complete first wins, so the result is the same however text is split.
         found = [(start + len(s), start) for s in self._stops if (start := text.find(s)) >= 0]
         if found:

@@ -32,6 +32,21 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_alphabet()
 
 
+class _WholeTexts(dict[int, str]):
+    """What each token adds after any whole character, or nothing if that depends on its neighbours.
+
+    It is filled as tokens come, and only for a decoder that does nothing but join bytes.
+    """
+
+    def __init__(self, inner: tokenizers.Tokenizer | None) -> None:
+        self._inner = inner
+
+    def __missing__(self, token: int) -> str:
+        text = self._inner.decode([token], skip_special_tokens=False) if self._inner else ""
+        self[token] = "" if "\N{REPLACEMENT CHARACTER}" in text else text
+        return self[token]
+
+
 class Tokenizer:
     def __init__(self, inner: tokenizers.Tokenizer) -> None:
         # Some checkpoints were saved with their training settings.
@@ -50,6 +65,7 @@ class Tokenizer:
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
+        self.whole_texts = _WholeTexts(inner if kinds == {"ByteLevel"} else None)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
