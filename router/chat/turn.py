@@ -52,7 +52,9 @@ class Turn:
         memory = await history.recall(fetch) or Memory(now, {})
         disguised = disguise_markers(conversation, model.tokenizer.markers, dialect.thoughts)
         rendering = render(dialect, disguised, memory.replies, memory.date)
-        tokens = encode_segments(rendering.segments, model.tokenizer, model.end_tokens, limit)
+        tokens = encode_segments(
+            rendering.segments, model.tokenizer, model.end_tokens, limit, conversation.cache_salt
+        )
         history.carry(rendering.restored)
         return cls(model, dialect, conversation, history, memory.date, rendering, tokens)
 

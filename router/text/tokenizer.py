@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import tokenizers
 
@@ -11,6 +11,7 @@ from ...wire.checkpoint import Checkpoint
 from ...wire.errors import StartupError
 from .literal import LiteralEncoder
 from .markers import Markers, looks_like_a_marker
+from .piece_cache import PieceCache
 
 # A text with more characters than this for each token that it may have is counted in slices first.
 _SUSPECT_CHARACTERS, _MOST_UNCOUNTED = 6, 1 << 20
@@ -30,6 +31,23 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+
+
+def _cuts(added: Collection[tokenizers.AddedToken], markers: Collection[str]) -> frozenset[str]:
+    """The markers at whose start the library always splits a text, before it does anything else."""
+    if any(token.single_word for token in added):  # it would look across the cut
+        return frozenset()
+    # What another added token could have left of itself at that place.
+    ends = {token.content[at:] for token in added for at in range(1, len(token.content))}
+    firsts = {marker[0] for marker in markers}
+    overlapping = tuple(end for end in ends if end[0] in firsts)
+    return frozenset(
+        token.content
+        for token in added
+        if not (token.lstrip or token.normalized or token.content[0].isspace())
+        and not token.content.startswith(overlapping)
+        and not any(end.startswith(token.content) for end in overlapping)
+    ).intersection(markers)
 
 
 class _WholeTexts(dict[int, str]):
@@ -62,6 +80,8 @@ class Tokenizer:
         }
         self.markers, self._marker_ids = Markers(markers.values()), frozenset(markers)
         self._literal = LiteralEncoder(inner, self._marker_ids)
+        self._cuts = _cuts(added.values(), markers.values())
+        self.pieces = PieceCache()
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
@@ -100,6 +120,10 @@ class Tokenizer:
             if sum(token in self._marker_ids for token in tokens) <= len(counted):
                 return tokens
         return self._literal.encode(text, counted)
+
+    def cuts_in(self, text: str) -> Iterator[int]:
+        """Places where what is before and after can be tokenized apart, whatever those are."""
+        return (start for start, end in self.markers.find(text) if text[start:end] in self._cuts)
 
     def is_far_over(self, most: int, text: str) -> bool:
         """Tokenizes little more than `most` tokens of the text. False does not say that it fits."""
