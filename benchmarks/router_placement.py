@@ -57,7 +57,7 @@ async def _two_turns(cluster: Cluster, placer: Placer, length: int) -> list[floa
         await asyncio.sleep(0.005)  # updates come in, and cool the processor's caches
         start = pb.Start(prompt=prompt, sampling=pb.Sampling(max_tokens=100), choices=1)
         began = time.perf_counter()
-        turn = Turn.of(start, is_later)
+        turn = Turn(prompt, "", is_later)
         turn.chain(cluster.decode[0])
         hashed = time.perf_counter()
         placed = placer.place(start, turn)
@@ -67,7 +67,7 @@ async def _two_turns(cluster: Cluster, placer: Placer, length: int) -> list[floa
         placed.finish(prompt, reply := _ids(100))
         placed.release()
         placed.route.decode.cache.apply(pb.Update(added=placed.route.chain[1:]))
-        prompt += reply + _ids(100)
+        prompt = prompt + reply + _ids(100)
     return placing + hashing
 
 

@@ -45,6 +45,8 @@ class Cluster:
         self.membership = Membership(names, new_link, drain_seconds, self._on_change)
         self.prefill: list[Link] = []
         self.decode: list[Link] = []
+        self._ready: dict[str, list[Link]] = {"prefill": [], "decode": []}
+        self._lending: list[Link] = []
         self.resumed_streams = 0
         self._wait_seconds = settings.worker_wait_seconds
         self._changed = asyncio.Event()
@@ -56,10 +58,16 @@ class Cluster:
 
     @property
     def ready(self) -> bool:
-        return any(link.ready for link in self.decode)
+        return bool(self._ready["decode"])
+
+    def count_ready_decoders(self) -> int:
+        return len(self._ready["decode"])
+
+    def ready_prefills(self) -> list[Link]:
+        return self._ready["prefill"]
 
     def ready_decoders(self) -> list[Link]:
-        if ready := [link for link in self.decode if link.ready]:
+        if ready := self._ready["decode"]:
             return ready
         problems = [f"{link.address}: {link.problem or 'connecting'}" for link in self.decode]
         problems += [name.problem for name in self.membership.names if name.role == "decode"]
@@ -68,10 +76,10 @@ class Cluster:
 
     def lending_decoders(self) -> list[Link]:
         """Those that history can be pulled from, the ready ones first."""
-        return sorted((link for link in self.decode if link.serving), key=lambda x: not x.ready)
+        return self._lending
 
     def longest_sequence(self) -> int:
-        return max(link.report.max_model_len for link in self.ready_decoders())
+        return max([link.load.max_model_len for link in self.ready_decoders()])
 
     async def when_possible(self, action: Callable[[], _Result]) -> _Result:
         """Repeats `action` as the pools change, while it raises NoDecodeWorker, to a deadline."""
@@ -98,6 +106,12 @@ class Cluster:
         links = self.membership.links
         self.prefill = [link for link in links if link.role == "prefill"]
         self.decode = [link for link in links if link.role == "decode"]
+        self._ready = {
+            role: [link for link in links if link.role == role and link.ready]
+            for role in self._ready
+        }
+        draining = [link for link in self.decode if link.serving and not link.ready]
+        self._lending = self._ready["decode"] + draining
         groups: defaultdict[tuple[str, str], list[Link]] = defaultdict(list)
         for link in links:
             if link.ready and link.report.roster.group:

@@ -1,97 +1,116 @@
-"""Predicts a request's latencies on each route, from the workers' own cost models."""
+"""Predicts a request's latencies on each route, from the workers' own cost models.
 
-from dataclasses import dataclass
+The arithmetic is that of wire/costs.py, for a whole pool at once. A test holds the two together.
+"""
 
-from ..wire import costs
-from ..wire import worker_pb2 as pb
-from .link import Link
+from typing import NamedTuple
 
+from ..wire.costs import IDLE_BUDGET_FACTOR, Work
+from .figures import Each, Figures, ceiling, entry, larger, smaller, where
 
-@dataclass(frozen=True, slots=True)
-class Forecast:
-    ttft: float
-    tpot: float  # the mean over the streams of all the decode worker's ranks, this one included
-    wait: float  # the part of `ttft` that is spent behind other prompts
-    compute: float  # what the prompt adds to its worker's queue
+_LEAST_SECONDS = 1e-6
+_MOST_FIRST_TOKENS = Work(tokens=1 << 30).features()[1]
 
 
-def local(decode: Link, held: int, length: int, reply_tokens: float) -> Forecast:
-    """The decode worker appends the prompt in chunks beside its streams."""
-    model, streams, count = _model(decode), group_streams(decode), length - held
-    if streams:
-        compute = costs.append_seconds(model, held, count)
-        steps = costs.steps_for(model, count, compute) + 0.5  # it arrives in mid-step
-        running = compute + steps * _step(decode)
-    else:
-        running = compute = costs.prefill_seconds(model, held, count)
-    wait = _wait(decode, compute)
-    # Each running stream loses the whole append once, spread over its reply.
-    slowdown = streams / (streams + 1) * compute / reply_tokens
-    return Forecast(wait + running, _joined_step(decode, length) + slowdown, wait, compute)
+class Forecast(NamedTuple):
+    ttft: Each
+    tpot: Each  # the mean over the streams of all the decode worker's ranks, this one included
+    wait: Each  # the part of `ttft` that is spent behind other prompts
+    compute: Each  # what the prompt adds to its worker's queue
+
+    def of(self, place: int) -> "Forecast":
+        return Forecast._make([float(entry(values, place)) for values in self])
 
 
-def remote(
-    decode: Link, held: int, length: int, prefill: Link, prefill_held: int, history: int
-) -> Forecast:
-    """The prefill worker pulls the first `history` tokens, if it lacks some, and computes on."""
-    model = _model(decode)
-    start = max(prefill_held, history)
-    compute = costs.prefill_seconds(_model(prefill), start, length - 1 - start)
-    pulls = costs.pull_seconds(_model(prefill), history - prefill_held)
-    pulls += costs.pull_seconds(model, length - held)
-    # It meets the decode worker in mid-step twice: to reserve its pages, and to run.
-    step = _step(decode) + min(_prompt_seconds(decode), model.step_budget)
-    wait, joined = _wait(prefill, compute), _joined_step(decode, length)
-    return Forecast(wait + compute + pulls + step + joined, joined, wait, compute)
+class Prefill(NamedTuple):
+    """The prefill worker's share of the remote route."""
+
+    seconds: Each
+    wait: Each
+    compute: Each
+    pulls: Each  # whether it first pulls the history
 
 
-def pulling_beats_computing(prefill: Link, start: int, end: int) -> bool:
-    """Token for token: the one extra round trip is small beside the lease that is made anyway."""
-    model, count = _model(prefill), max(end - start, 1)
-    return count * model.pull_seconds_per_token < costs.prefill_seconds(model, start, count)
+class Decoding:
+    """A pool of decode workers that hold `held` of a prompt's `length` tokens."""
+
+    def __init__(self, pool: Figures, held: Each, length: int) -> None:
+        self._pool, self._held, self._length = pool, held, length
+        streams, most, context = pool.group_streams, pool.most_streams, pool.most_context
+        self._step = _step(pool, streams, context, context, most) * (streams > 0)
+        most, context = larger(most, pool.streams + 1), larger(context, pool.context + length)
+        self._joined = larger(_step(pool, streams + 1, context, context, most), _LEAST_SECONDS)
+
+    def local(self, reply_tokens: float) -> Forecast:
+        """The decode worker appends the prompt in chunks beside its streams."""
+        pool, held, count = self._pool, self._held, self._length - self._held
+        streams, appending = pool.group_streams, _append(pool, held, count)
+        has_streams = streams > 0
+        compute = where(has_streams, appending, _prefill(pool, held, count, appending))
+        steps = _steps(pool, count, appending) + 0.5  # it arrives in mid-step
+        wait = _wait(pool, compute)
+        # Each running stream loses the whole append once, spread over its reply.
+        slowdown = streams / (streams + 1) * compute / reply_tokens
+        return Forecast(wait + compute + steps * self._step, self._joined + slowdown, wait, compute)
+
+    def remote(self, prefill: Prefill, held: Each) -> Forecast:
+        """It pulls all but the `held` tokens that it has itself."""
+        pool = self._pool
+        pull = pool.pull_latency + (self._length - held) * pool.pull_seconds_per_token
+        # It meets the decode worker in mid-step twice: to reserve its pages, and to run.
+        step = self._step + smaller(pool.prompt_seconds, pool.step_budget)
+        ttft = prefill.seconds + pull + step + self._joined
+        return Forecast(ttft, self._joined, prefill.wait, prefill.compute)
+
+    def lone_step(self) -> Each:
+        return larger(_step(self._pool, 1, self._length, self._length, 1), _LEAST_SECONDS)
 
 
-def score(local: Forecast, remote: Forecast, ttft_weight: float, tpot_weight: float) -> float:
+def prefill(pool: Figures, held: Each, history: Each, length: int) -> Prefill:
+    """It may pull the first `history` tokens, and then computes all the others but the last."""
+    lacking = larger(history - held, 0)
+    pulling = lacking * pool.pull_seconds_per_token
+    # Token for token: the one extra round trip is small beside the lease that is made anyway.
+    pulls = pulling < _prefill(pool, held, lacking, _append(pool, held, lacking))
+    start = where(pulls, history, held)
+    count = length - 1 - start
+    compute = _prefill(pool, start, count, _append(pool, start, count))
+    wait = _wait(pool, compute)
+    return Prefill(wait + compute + (pool.pull_latency + pulling) * pulls, wait, compute, pulls)
+
+
+def score(local: Forecast, remote: Forecast, ttft_weight: float, tpot_weight: float) -> Each:
     """The PPD score. Above zero, the turn stays on its decode worker."""
     gain = (remote.ttft - local.ttft) / remote.ttft
     loss = (local.tpot - remote.tpot) / remote.tpot
     return ttft_weight * gain - tpot_weight * loss
 
 
-def lone_step(decode: Link, length: int) -> float:
-    return max(costs.stream_seconds(_model(decode), 1, length), 1e-6)
+def _step(pool: Figures, tokens: Each, attention: Each, context: Each, draws: Each) -> Each:
+    arithmetic = pool.token * tokens + pool.attention * attention
+    return _overhead(pool, tokens, context) + arithmetic + pool.draw * draws
 
 
-def group_streams(worker: Link) -> int:
-    """The streams that an append there slows: expert-parallel ranks step together."""
-    return sum(rank.load.streams for rank in worker.group)
+def _overhead(pool: Figures, tokens: Each, context: Each) -> Each:
+    """What a step reads from memory, however the tokens are divided among steps."""
+    weights = pool.step + pool.first_token * smaller(tokens, _MOST_FIRST_TOKENS)
+    return weights + pool.context_token * context
 
 
-def _model(worker: Link) -> pb.Costs:
-    """A group's ranks time the same steps, so whatever differs between their fits is noise."""
-    return worker.group[0].report.costs
+def _append(pool: Figures, start: Each, count: Each) -> Each:
+    return count * (pool.token + pool.attention * (start + count / 2))
 
 
-def _step(decode: Link, more_streams: int = 0, more_context: int = 0) -> float:
-    ranks = []
-    for rank in decode.group:
-        streams, context = rank.load.streams, rank.load.context
-        if rank is decode:
-            streams, context = streams + more_streams, context + more_context
-        ranks.append(costs.Work(streams, context, context, streams))
-    work = costs.Work.of_group(ranks)
-    return costs.step_seconds(_model(decode), work) if work.tokens else 0.0
+def _prefill(pool: Figures, start: Each, count: Each, appending: Each) -> Each:
+    steps = _steps(pool, count, appending / IDLE_BUDGET_FACTOR)
+    return appending + steps * _overhead(pool, count, start + count)
 
 
-def _joined_step(decode: Link, length: int) -> float:
-    return max(_step(decode, 1, length), 1e-6)
+def _steps(pool: Figures, count: Each, seconds: Each) -> Each:
+    return ceiling(larger(count / pool.max_step_tokens, seconds / pool.step_budget))
 
 
-def _prompt_seconds(worker: Link) -> float:
-    return sum(rank.load.prompt_seconds for rank in worker.group)
-
-
-def _wait(worker: Link, compute: float) -> float:
+def _wait(pool: Figures, compute: Each) -> Each:
     """Shorter prompts go first, so only those and the step under way are waited for."""
-    step = _model(worker).step_budget * (1 if group_streams(worker) else costs.IDLE_BUDGET_FACTOR)
-    return min(_prompt_seconds(worker), step / 2 + worker.load.prompts * compute)
+    half_step = pool.step_budget * where(pool.group_streams > 0, 1 / 2, IDLE_BUDGET_FACTOR / 2)
+    return smaller(pool.prompt_seconds, half_step + pool.prompts * compute)

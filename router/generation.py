@@ -132,7 +132,7 @@ class Generation:
     async def _begin(self) -> None:
         self._begun = True
         for run, prompt in zip(self._runs, self.prompts, strict=True):
-            turn = Turn.of(prompt.start, prompt.follows_a_reply)
+            turn = Turn(prompt.tokens, prompt.start.cache_salt, prompt.follows_a_reply)
             # Nothing in a completion says whether it is a later turn. A batch is taken not to be.
             if prompt.follows_a_reply if self._is_chat else len(self.prompts) == 1:
                 await self._shared.placer.recognise(turn)

@@ -137,7 +137,8 @@ class Link:
 
     def _accept(self, report: pb.Report) -> None:
         changed = (report.id, report.roster) != (self.report.id, self.report.roster)
-        self.report, self.load.reported = report, report.load
+        self.report = report
+        self.load.accept(report)
         self._become(*self._judge(), changed)
 
     def _judge(self) -> tuple[State, str]:

@@ -69,8 +69,11 @@ class Membership:
     async def _follow(self, name: Name) -> NoReturn:
         while True:
             await asyncio.sleep(_LOOK_UP_EVERY_SECONDS)
+            before = name.addresses
             await name.look_up()
-            self.update()
+            # An update goes over every link. One name's is enough to notice that time has passed.
+            if name.addresses != before or name is self.names[0]:
+                self.update()
 
     def _add_and_drop(self) -> None:
         now = time.monotonic()

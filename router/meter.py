@@ -25,7 +25,9 @@ class Meter:
             metrics.forecast.labels(route).observe((at - placement.at) / forecast)
 
     def tokens_came(self, at: float, choice: int, count: int) -> None:
-        self._metrics.tokens.add(count, at - self._latest[choice] if choice in self._latest else None)
+        self._metrics.tokens.add(
+            count, at - self._latest[choice] if choice in self._latest else None
+        )
         self._latest[choice] = at
 
     def finished(self) -> None:

@@ -62,16 +62,18 @@ class Placement:
         # A resumed turn's chains run on into the reply of one choice, which may be another.
         shared = len(prompt) // PAGE_TOKENS + 1
         decode = self.route.decode
-        decode.cache.expect(extend_chain(self.route.chain[:shared], tokens), finished=True)
-        chain = extend_chain(self._turn.own_chain[:shared], tokens)
+        chain = extend_chain(self.route.chain[:shared], tokens)
+        decode.cache.expect(chain, finished=True)
+        if self._turn.own_chain is not self.route.chain:
+            chain = extend_chain(self._turn.own_chain[:shared], tokens)
         return self._turns.finish(chain, tokens, len(reply), decode.report.id)
 
     def release(self) -> None:
         if self._computing:
             self._prompt_load.remove_prompt(self.route.forecast.compute, computed=False)
+            for cache in self._caches:
+                cache.withdraw(self.route.chain)
         self._decode_load.remove_streams(*self._streams)
-        for cache in self._caches:
-            cache.withdraw(self.route.chain)
 
     def explain(self, cached_tokens: int) -> str:
         """For the log: what was predicted, and why history was not reused."""

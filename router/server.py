@@ -91,7 +91,7 @@ async def run_router(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model), settings)
     cluster = Cluster(addresses, model.config_digest, settings, common.drain_seconds)
-    admission = Admission(settings, lambda: sum(link.ready for link in cluster.decode))
+    admission = Admission(settings, cluster.count_ready_decoders)
     metrics = RouterMetrics(cluster, admission, with_workers=bool(settings.worker_metrics))
     app = create_app(model, cluster, admission, metrics, settings, common.max_model_len)
     config = uvicorn.Config(

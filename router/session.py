@@ -36,7 +36,9 @@ class Session:
         """Sets `start.request`. Every request that is started must be closed."""
         start.request = next(self._numbers)
         self._receivers[start.request] = receiver
-        self._outbox.put(pb.Command(start=start))
+        command = pb.Command()
+        command.start.CopyFrom(start)  # a constructor would write the ids out and parse them again
+        self._outbox.put(command)
 
     def close_choice(self, close: pb.Close) -> None:
         self._outbox.put(pb.Command(close=close))
@@ -80,7 +82,10 @@ class Session:
         with contextlib.suppress(*rpc.CALL_ERRORS):  # `_read` sees the same failure
             while True:
                 commands = await self._outbox.take()
-                await self._call.write(pb.Commands(commands=filter(None, commands)))
+                message = pb.Commands()
+                for command in filter(None, commands):
+                    message.commands.add().CopyFrom(command)
+                await self._call.write(message)
                 if any(command is None for command in commands):
                     await self._call.done_writing()
                     return

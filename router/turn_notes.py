@@ -13,6 +13,7 @@ from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS
 from .link import Link
 from .records import recall
+from .worker_view import CacheView
 
 _KEY = b"turn end 1 "  # then the hash of the turn's full pages
 _HEAD = struct.Struct("<QB")  # when it was written, in ns, and how many tokens follow those pages
@@ -37,8 +38,9 @@ class TurnNotes:
         self, chain: Sequence[bytes], prompt: Sequence[int], decoders: Sequence[Link]
     ) -> tuple[int, str] | None:
         """The length and worker of the longest turn of another router that `prompt` extends."""
-        asked = sorted(decoders, key=lambda link: -link.cache.held(chain))[:_MOST_ASKED]
-        first = asked[0].cache.held(chain) // PAGE_TOKENS
+        held = CacheView.held_by_each([link.cache for link in decoders], chain)
+        places = sorted(range(len(held)), key=held.__getitem__, reverse=True)[:_MOST_ASKED]
+        asked, first = [decoders[place] for place in places], max(held) // PAGE_TOKENS
         pages = {_KEY + chain[page]: page for page in range(first, len(chain))}
         found: list[tuple[int, int, Link, bytes]] = []
         for link, record in await recall(asked, list(pages)):

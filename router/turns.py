@@ -1,13 +1,16 @@
 """Finished turns, to know a later turn when it comes. Other routers' are learned from notes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..wire import worker_pb2 as pb
-from ..wire.pages import PAGE_TOKENS, extend_chain, root_hash
+from ..wire.pages import PAGE_TOKENS, root_hash
 from ..wire.turn_table import TurnTable
+from .chains import chain_of
 from .link import Link
 from .turn_notes import TurnNotes
+from .worker_view import CacheView
 
 _MAX_TURNS = 65536
 # The TPOT term spreads an append over a reply of typical length. Much shorter replies would make
@@ -24,8 +27,7 @@ class Turn:
     worker_id: str = ""  # where that turn ran
     still_held: bool = False
     own_chain: list[bytes] = field(default_factory=list)
-    _held: dict[Link, int] = field(default_factory=dict)
-    _chains: dict[bytes, list[bytes]] = field(default_factory=dict)
+    _chains: dict[int, list[bytes]] = field(default_factory=dict)  # by KV format
 
     @property
     def is_later(self) -> bool:
@@ -38,25 +40,26 @@ class Turn:
         return cls([*start.prompt, *reply], start.cache_salt, follows_a_reply or bool(reply))
 
     def chain(self, link: Link) -> list[bytes]:
-        root = root_hash(link.report.format, self.cache_salt)
-        if root not in self._chains:
-            self._chains[root] = extend_chain([root], self.prompt)
-        return self._chains[root]
+        if (chain := self._chains.get(link.load.kv_format)) is None:
+            chain = chain_of(root_hash(link.report.format, self.cache_salt), self.prompt)
+            self._chains[link.load.kv_format] = chain
+        return chain
 
-    def held(self, link: Link) -> int:
+    def held(self, links: Sequence[Link]) -> list[int]:
         """Workers report full pages only. The rest of a finished turn is where its pages are."""
-        if link not in self._held:
-            self._held[link] = self._find_held(link) if link.report.prefix_caching else 0
-        return self._held[link]
-
-    def forget_held(self) -> None:
-        self._held.clear()
-
-    def _find_held(self, link: Link) -> int:
-        held = link.cache.held(self.chain(link))
-        if link.report.id == self.worker_id and held > self.known - PAGE_TOKENS:
-            held = max(held, self.known)
-        return min(held, len(self.prompt) - 1)
+        held = [0] * len(links)
+        by_format = defaultdict(list)
+        for place, link in enumerate(links):
+            if link.load.prefix_caching:
+                by_format[link.load.kv_format].append(place)
+        most, nearly_known = len(self.prompt) - 1, self.known - PAGE_TOKENS
+        for places in by_format.values():
+            caches, chain = [links[place].cache for place in places], self.chain(links[places[0]])
+            for place, tokens in zip(places, CacheView.held_by_each(caches, chain), strict=True):
+                if nearly_known < tokens < self.known and links[place].report.id == self.worker_id:
+                    tokens = self.known
+                held[place] = tokens if tokens < most else most
+        return held
 
 
 class Turns:
@@ -80,12 +83,14 @@ class Turns:
             self._other_routers = True
             turn.known, turn.worker_id = max(found, (turn.known, turn.worker_id))
 
-    def begin(self, turn: Turn, decoders: Sequence[Link]) -> None:
+    def begin(self, turn: Turn, decoders: Sequence[Link]) -> list[int]:
+        """Returns how many of its tokens each of them holds."""
         # Nearly always every worker has one format, and this is the only chain that is hashed.
         turn.own_chain = turn.chain(decoders[0])
-        turn.forget_held()
         self._claim(turn, turn.own_chain)
-        turn.still_held = any(turn.held(link) >= turn.known > 0 for link in decoders)
+        held = turn.held(decoders)
+        turn.still_held = max(held) >= turn.known > 0
+        return held
 
     def _claim(self, turn: Turn, chain: Sequence[bytes]) -> None:
         if not turn.known and (found := self._table.take(chain, turn.prompt)):

@@ -20,7 +20,9 @@ def test_an_append_on_an_idle_rank_is_charged_for_the_streams_of_its_group():
         if not together:
             home.group, other.group = [home], [other]
         home.reports("added", TOKENS[:1024])
-        return place(placer([Worker("p")], [home]), TOKENS[:3000], later=True).summary[1]
+        other.report.max_model_len = 100
+        other.load.accept(other.report)
+        return place(placer([Worker("p")], [home, other]), TOKENS[:3000], later=True).summary[1]
 
     assert (prefill_worker_used(False), prefill_worker_used(True)) == ("", "p")
 
@@ -32,6 +34,7 @@ def test_new_streams_go_to_the_rank_that_the_others_wait_for_least():
 def test_prompts_are_spread_although_one_rank_fitted_lower_costs():
     first, second = group = ranks(0, 0)
     second.report.costs.step[2] /= 2
+    second.busy()
     both = placer([], group)
     placed = [place(both, prompt, release=False) for prompt in (TOKENS[:300], TOKENS[300:600])]
     assert {placement.route.decode for placement in placed} == {first, second}

@@ -34,6 +34,7 @@ class Worker:
                 max_step_tokens=512,
             ),
         )
+        self.busy()
 
     def reports(self, kind, tokens, start=0):
         pages = extend_chain([root_hash(self.report.format, "")], tokens)[1 + start // 16 :]
@@ -41,15 +42,16 @@ class Worker:
         return self
 
     def busy(self, **load):
-        self.load.reported = pb.Load(**load)
+        self.report.load.CopyFrom(pb.Load(**load))
+        self.load.accept(self.report)
         return self
 
 
 def placer(prefill, decode, **settings):
     cluster = SimpleNamespace(
-        prefill=prefill,
+        ready_prefills=lambda: [worker for worker in prefill if worker.ready],
         ready_decoders=lambda: [worker for worker in decode if worker.ready],
-        lending_decoders=lambda: decode,
+        lending_decoders=lambda: sorted(decode, key=lambda worker: not worker.ready),
     )
     return Placer(cluster, RouterSettings(**settings))
 
@@ -138,13 +140,13 @@ def test_first_turns_spread_over_both_pools():
 def test_noise_between_two_fits_does_not_outweigh_a_cache():
     warm = Worker("d").reports("added", TOKENS[:128])
     warm.report.costs.step[0] *= 1.5
-    assert route([], [Worker("cold"), warm], 140, later=False) == LOCAL
+    assert route([], [Worker("cold"), warm.busy()], 140, later=False) == LOCAL
 
 
 def test_a_full_worker_is_avoided():
     full = Worker("full")
     full.report.kv.free = 0
-    assert route([], [full, Worker("d")], 300, later=False) == LOCAL
+    assert route([], [full.busy(), Worker("d")], 300, later=False) == LOCAL
 
 
 def test_a_conversation_leaves_its_worker_only_for_a_clear_gain_and_with_its_history():
