@@ -16,6 +16,7 @@ from ..request_limits import (
     MAX_BODY_DEPTH,
     MAX_BODY_SECONDS,
     MAX_JSON_CONTAINERS,
+    MAX_JSON_VALUES,
     over_limit,
 )
 from ..text.json_size import check_value_counts, deeper_than
@@ -26,6 +27,7 @@ _Result = TypeVar("_Result")
 # Each size of body has its own threads, so that none waits behind a much larger one. They are
 # few, since the event loop competes with every one of them for the GIL.
 _LANES = ((64 << 10, 2), (1 << 20, 2), (MAX_BODY_BYTES, 1))  # the most bytes, and threads
+_QUICK_BYTES = 8 << 10
 _LANE_BYTES = 128 << 20  # of bodies that are arriving, waiting or being read
 
 
@@ -35,9 +37,15 @@ class Intake:
         self._held = [0] * len(_LANES)
 
     async def receive(
-        self, request: Request, work: Callable[[dict[str, Any]], Awaitable[_Result]]
+        self,
+        request: Request,
+        work: Callable[[dict[str, Any]], Awaitable[_Result]],
+        is_quick: bool = False,
     ) -> tuple[_Result, Lane]:
-        """Gives the body to `work`, in the lane that any further work on it should take."""
+        """Gives the body to `work`, in the lane that any further work on it should take.
+
+        Work `is_quick` if its time goes with the body's size. A small body then needs no thread.
+        """
         pieces: list[bytes] = []
         size = 0
 
@@ -53,6 +61,8 @@ class Intake:
         try:
             await _stream(request, take)
             lane = self._lanes[_lane_of(size)]
+            if is_quick and size <= _QUICK_BYTES:
+                return await parse_and_work(), lane
             return await lane.run(parse_and_work), lane
         finally:
             self._held[_lane_of(size)] -= size
@@ -92,10 +102,15 @@ async def _stream(request: Request, take: Callable[[bytes], None]) -> None:
         raise RequestError(message, status=408, code="body_timeout") from error
 
 
+def _brackets(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
+
+
 def _parse(pieces: list[bytes]) -> dict[str, Any]:
     body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
     pieces.clear()
-    if len(body) > MAX_JSON_CONTAINERS:
+    # Counting brackets wherever they stand is far quicker than telling which are in strings.
+    if len(body) > MAX_JSON_VALUES or _brackets(body) > MAX_JSON_CONTAINERS:
         check_value_counts([body], None)
     gc.disable()  # it would go over the new objects again and again, all in this one call
     try:

@@ -98,7 +98,7 @@ class Preparer:
         async def work(data: dict[str, Any]) -> _Body:
             return self._parse(kind, data)
 
-        return await self._intake.receive(request, work)
+        return await self._intake.receive(request, work, is_quick=True)
 
     def _parse(self, kind: type[_Body], data: dict[str, Any]) -> _Body:
         body = schemas.parse(kind, data)

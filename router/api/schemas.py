@@ -88,7 +88,7 @@ class ModelBody(Body):
 class Function(Body):
     name: str
     description: str = ""
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] = Field(default_factory=dict)
     strict: bool = False
 
 
@@ -113,19 +113,23 @@ class ChatMessage(Body):
     name: str | None = None
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Annotated[Items[ToolCall], AtMost(limits.MAX_CALLS, "calls")] = []
+    tool_calls: Annotated[Items[ToolCall], AtMost(limits.MAX_CALLS, "calls")] = Field(
+        default_factory=list
+    )
     tool_call_id: str | None = None
     function_call: Any = None
 
 
 class ToolFields(Body):
-    tools: Annotated[list[dict[str, Any]], AtMost(limits.MAX_TOOLS, "tools")] = []
+    tools: Annotated[list[dict[str, Any]], AtMost(limits.MAX_TOOLS, "tools")] = Field(
+        default_factory=list
+    )
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
 
 class TemplateFields(Body):
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
 class ChatFields(ToolFields, TemplateFields):
@@ -134,11 +138,11 @@ class ChatFields(ToolFields, TemplateFields):
     ]
     add_generation_prompt: bool = True
     cache_salt: ShortString = ""
-    functions: list[Any] = []
+    functions: list[Any] = Field(default_factory=list)
     function_call: Any = None
 
 
-class StreamOptions(Body):
+class StreamOptions(Body, frozen=True):
     include_usage: bool = False
 
 
@@ -167,10 +171,16 @@ class SamplingBody(ModelBody):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    logit_bias: Annotated[dict[str, Bias], AtMost(limits.MAX_BIASES, "tokens")] = {}
+    logit_bias: Annotated[dict[str, Bias], AtMost(limits.MAX_BIASES, "tokens")] = Field(
+        default_factory=dict
+    )
     seed: int | None = None
-    stop: Annotated[list[ShortString], AtMost(limits.MAX_STOPS, "strings")] = []
-    stop_token_ids: Annotated[list[TokenId], AtMost(limits.MAX_STOP_TOKENS, "tokens")] = []
+    stop: Annotated[list[ShortString], AtMost(limits.MAX_STOPS, "strings")] = Field(
+        default_factory=list
+    )
+    stop_token_ids: Annotated[list[TokenId], AtMost(limits.MAX_STOP_TOKENS, "tokens")] = Field(
+        default_factory=list
+    )
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -195,14 +205,14 @@ class ChoicesBody(SamplingBody):
     n: Annotated[int, Field(ge=1), AtMost(limits.MAX_CHOICES, "choices")] = 1
     max_tokens: TokenCount | None = None
     return_token_ids: bool = False
-    response_format: dict[str, Any] = {}
+    response_format: dict[str, Any] = Field(default_factory=dict)
 
 
 class ChatBody(ChoicesBody, ChatFields):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    modalities: Items[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = Field(default_factory=list)
 
 
 class CompletionBody(ChoicesBody):

@@ -1,5 +1,7 @@
 """Makes a turn of a conversation into work for a decode worker."""
 
+import numpy as np
+
 from ...wire import worker_pb2 as pb
 from ..chat.conversation import Rules
 from ..chat.grammar import Grammar, build_grammar, needs_grammar
@@ -13,6 +15,7 @@ from .sampling import read_sampling, stop_strings, token_budget
 from .schemas import SamplingBody, unsupported
 
 _NEVER = -100.0  # as a logit bias
+_LONG = 2048  # tokens
 
 
 def turn_prompt(
@@ -26,7 +29,6 @@ def turn_prompt(
     param: str,
 ) -> Prompt:
     model = turn.model
-    check_prompt(model, turn.tokens, param)
     sampling = read_sampling(model, body)
     sampling.max_tokens = token_budget(
         len(turn.tokens),
@@ -43,6 +45,7 @@ def turn_prompt(
         cache_salt=body.cache_salt,
         flexible=max_tokens is None,
     )
+    check_prompt(model, turn.tokens if len(turn.tokens) < _LONG else _highest(start), param)
     if needs_grammar(rules):
         if not model.end_tokens:
             field = rules.answer.param if rules.answer else "tools"
@@ -62,6 +65,11 @@ def turn_prompt(
         for index in range(choices)
     ]
     return Prompt(turn.tokens, start, made, turn.follows_a_reply, turn.end)
+
+
+def _highest(start: pb.Start) -> list[int]:
+    """One copy of memory, where a list has an object for each id."""
+    return [int(np.asarray(start.prompt).max())]
 
 
 def _constrain(start: pb.Start, grammar: Grammar, ends: frozenset[int], ignore_eos: bool) -> None:

@@ -19,7 +19,8 @@ from .rendering import StoredReply
 
 Fetch = Callable[[Sequence[bytes]], Awaitable[dict[bytes, bytes]]]
 
-_VERSION = "turn 2"  # routers of different releases share the workers' records
+_VERSION = "turn 3"  # routers of different releases share the workers' records
+_SORTED = json.JSONEncoder(sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class History:
         self._messages = conversation.messages
         tools = [[tool.name, tool.description, tool.parameters] for tool in conversation.tools]
         context = [model_identity, conversation.cache_salt, tools, conversation.template_variables]
-        self._exact, self._loose = (digest([_VERSION, kind, context]) for kind in ("is", "like"))
+        start = digest([_VERSION, context])
+        self._exact, self._loose = _hash(b"is" + start), _hash(b"like" + start)
         self._carried = b""
         self._replies: list[tuple[bytes, bytes]] = []  # the two keys of each
         for message in self._messages:
@@ -80,18 +82,26 @@ class History:
         return (await fetch([target])).get(target) if target else None
 
     def _keys_after(self, message: Message) -> tuple[bytes, bytes]:
+        """Every turn does this for every message, so a text is hashed once, and as it is."""
+        content, about = message.content, message.name
+        details: list[object] = [message.call_id]
         if message.role == "assistant":
             calls = [[call.name, _meaning(call)] for call in message.calls]
-            meaning = digest([message.role, message.content.strip(), calls])
-            details = [message.content, message.reasoning, [call.id for call in message.calls]]
-        else:
-            meaning, details = digest([message.role, message.content, message.name]), []
-        exact = digest([self._exact.hex(), meaning.hex(), details, message.call_id])
-        return exact, digest([self._loose.hex(), meaning.hex()])
+            about, content = digest(calls).hex() if calls else "", content.strip()
+            start = len(message.content) - len(message.content.lstrip())
+            space = message.content[:start], message.content[start + len(content) :]
+            details += [space, message.reasoning, [call.id for call in message.calls]]
+        meaning = _hash(orjson.dumps([message.role, about]) + content.encode())
+        exact = _hash(self._exact + meaning + orjson.dumps(details))
+        return exact, _hash(self._loose + meaning)
 
 
 def digest(value: Any) -> bytes:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()
+    return _hash(_SORTED.encode(value).encode())
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
 
 
 def _entry(index: int, message: Message, stored: StoredReply) -> bytes:
@@ -99,7 +109,7 @@ def _entry(index: int, message: Message, stored: StoredReply) -> bytes:
 
 
 def _reasoning_digest(message: Message) -> str:
-    return digest(message.reasoning.strip()).hex()
+    return _hash(reasoning.encode()).hex() if (reasoning := message.reasoning.strip()) else ""
 
 
 def _meaning(call: Call) -> Any:

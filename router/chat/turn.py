@@ -47,7 +47,7 @@ class Turn:
             )
         _check_size(conversation.messages)
         conversation = replace(conversation, messages=in_call_order(conversation.messages))
-        identity = f"{model.config_digest} {dialect.calls.name} {dialect.template.source}"
+        identity = f"{model.config_digest} {dialect.calls.name} {dialect.template.digest}"
         history = History(identity, conversation)
         memory = await history.recall(fetch) or Memory(now, {})
         disguised = disguise_markers(conversation, model.tokenizer.markers, dialect.thoughts)

@@ -1,5 +1,6 @@
 """Renders a conversation with the checkpoint's Jinja template, in a sandbox."""
 
+import hashlib
 import json
 from datetime import datetime
 from pathlib import Path
@@ -46,7 +47,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
-        self.source = source
+        self.source, self.digest = source, hashlib.sha256(source.encode()).hexdigest()
         self._template = environment.load_bounded(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None}
 

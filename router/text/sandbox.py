@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..request_limits import MAX_TEXT_CHARACTERS
@@ -18,6 +18,7 @@ _MAX_BITS = 1 << 16
 # These allocate as much as a number tells them to.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice"}
 _MAX_PADDING = 4096
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Budget:
@@ -41,12 +42,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         del self.globals["lipsum"]
+        self._safe: set[tuple[type, str]] = set()
         self.filters.update(_each=_each, _bounded=_bounded, _padding=_padding)
 
     def load_bounded(self, source: str) -> jinja2.Template:
         tree = self.parse(source)
         _add_checks(tree).set_environment(self)
-        return self.from_string(tree)
+        template = self.from_string(tree)
+        template.globals = dict(template.globals)  # each rendering copies it, slowly if a ChainMap
+        return template
 
     def run(self, template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
         _budget.set(_Budget(seconds))
@@ -61,7 +65,26 @@ class Sandbox(ImmutableSandboxedEnvironment):
             kept.append(piece)
         return "".join(kept)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja would find `message.role` only after raising and catching an AttributeError."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """The answer depends only on the type and the name, and takes a dozen type checks."""
+        if (key := (type(obj), attr)) in self._safe:
+            return True
+        is_safe = super().is_safe_attribute(obj, attr, value)
+        if is_safe and key[0] in (str, dict, list, LoopContext):
+            self._safe.add(key)
+        return is_safe
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and type(left) is type(right) is str:  # most of what templates do
+            _check_length(len(left) + len(right))
+            _budget.get().check()
+            return left + right
         if operator != "+" and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length()
             if max(bits, right.bit_length()) > _MAX_BITS:
