@@ -66,7 +66,8 @@ async def _two_turns(cluster: Cluster, placer: Placer, length: int) -> list[floa
         placed.prompt_computed(pull_failed=False)
         placed.finish(prompt, reply := _ids(100))
         placed.release()
-        placed.route.decode.cache.apply(pb.Update(added=placed.route.chain[1:]))
+        for link in filter(None, (placed.route.prefill, placed.route.decode)):
+            link.cache.apply(pb.Update(added=placed.route.chain[1:]))
         prompt = prompt + reply + _ids(100)
     return placing + hashing
 

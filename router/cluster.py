@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..wire.errors import RequestError
@@ -12,6 +12,8 @@ from ..wire.settings import PoolAddresses, RouterSettings
 from .link import Link
 from .membership import Membership
 from .names import Name, Resolver, resolve
+from .page_index import PageIndex
+from .pool import Pool
 from .session import DRAINING
 
 _Result = TypeVar("_Result")
@@ -35,8 +37,11 @@ class Cluster:
         drain_seconds: float,
         resolver: Resolver = resolve,
     ) -> None:
+        pages = PageIndex()
+
         def new_link(role: str, address: str, on_change: Callable[[], None]) -> Link:
-            return Link(role, address, config_digest, settings.worker_timeout_seconds, on_change)
+            timeout = settings.worker_timeout_seconds
+            return Link(role, address, config_digest, timeout, pages, on_change)
 
         pools = {"prefill": addresses.prefill_at, "decode": addresses.decode_at}
         names = [
@@ -45,8 +50,7 @@ class Cluster:
         self.membership = Membership(names, new_link, drain_seconds, self._on_change)
         self.prefill: list[Link] = []
         self.decode: list[Link] = []
-        self._ready: dict[str, list[Link]] = {"prefill": [], "decode": []}
-        self._lending: list[Link] = []
+        self.prefill_pool = self.decode_pool = Pool([])
         self.resumed_streams = 0
         self._wait_seconds = settings.worker_wait_seconds
         self._changed = asyncio.Event()
@@ -58,28 +62,22 @@ class Cluster:
 
     @property
     def ready(self) -> bool:
-        return bool(self._ready["decode"])
+        return self.decode_pool.ready > 0
 
-    def count_ready_decoders(self) -> int:
-        return len(self._ready["decode"])
+    def ready_decoders(self) -> Sequence[Link]:
+        return self.ready_decode_pool().links[: self.decode_pool.ready]
 
-    def ready_prefills(self) -> list[Link]:
-        return self._ready["prefill"]
-
-    def ready_decoders(self) -> list[Link]:
-        if ready := self._ready["decode"]:
-            return ready
+    def ready_decode_pool(self) -> Pool:
+        """Raises NoDecodeWorker unless some of it is ready."""
+        if self.ready:
+            return self.decode_pool
         problems = [f"{link.address}: {link.problem or 'connecting'}" for link in self.decode]
         problems += [name.problem for name in self.membership.names if name.role == "decode"]
         shown = "; ".join([problem for problem in problems if problem][:3])
         raise NoDecodeWorker(f"no decode worker is ready ({shown})")
 
-    def lending_decoders(self) -> list[Link]:
-        """Those that history can be pulled from, the ready ones first."""
-        return self._lending
-
     def longest_sequence(self) -> int:
-        return max([link.load.max_model_len for link in self.ready_decoders()])
+        return self.ready_decode_pool().longest
 
     async def when_possible(self, action: Callable[[], _Result]) -> _Result:
         """Repeats `action` as the pools change, while it raises NoDecodeWorker, to a deadline."""
@@ -106,12 +104,6 @@ class Cluster:
         links = self.membership.links
         self.prefill = [link for link in links if link.role == "prefill"]
         self.decode = [link for link in links if link.role == "decode"]
-        self._ready = {
-            role: [link for link in links if link.role == role and link.ready]
-            for role in self._ready
-        }
-        draining = [link for link in self.decode if link.serving and not link.ready]
-        self._lending = self._ready["decode"] + draining
         groups: defaultdict[tuple[str, str], list[Link]] = defaultdict(list)
         for link in links:
             if link.ready and link.report.roster.group:
@@ -119,6 +111,10 @@ class Cluster:
                 link.group.append(link)
             else:
                 link.group = [link]
+        self.prefill_pool = Pool([link for link in self.prefill if link.ready])
+        # History can still be pulled from those that drain.
+        serving = (link for link in self.decode if link.serving)
+        self.decode_pool = Pool(sorted(serving, key=lambda link: not link.ready))
         self._wake()
 
     def _wake(self) -> None:

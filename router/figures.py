@@ -6,14 +6,9 @@ numpy's fixed cost would then be most of a placement's. The functions here take 
 
 import math
 import struct
-import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from .link import Link
 
 Each: TypeAlias = Any  # an array, or one number or truth that holds for all
 
@@ -39,6 +34,7 @@ class Figures(NamedTuple):
     prompts: Each
     last_used: Each
     busy_until: Each
+    avoids_until: Each  # some prefill worker
     # Expert-parallel ranks step together, so these are over a worker's group.
     prompt_seconds: Each
     group_streams: Each
@@ -47,46 +43,19 @@ class Figures(NamedTuple):
 
 
 ROW = struct.Struct(f"{len(Figures._fields)}d")
-_COST_FIELDS = Figures._fields.index("max_model_len")
-
-
-def figures_of(links: Sequence["Link"]) -> Figures:
-    """With each of `links` must come the rest of its group."""
-    if len(links) == 1:
-        pool = Figures._make(ROW.unpack(links[0].load.row))
-    else:
-        table = np.frombuffer(b"".join([link.load.row for link in links]))
-        pool = Figures._make(table.reshape(len(links), -1).T.copy())
-    seconds = larger(pool.prompt_seconds, pool.busy_until - time.monotonic())
-    pool = pool._replace(prompt_seconds=seconds)
-    return _in_groups(pool, links) if max([len(link.group) for link in links]) > 1 else pool
-
-
-def _in_groups(pool: Figures, links: Sequence["Link"]) -> Figures:
-    places = {link: place for place, link in enumerate(links)}
-    first = np.array([places[link.group[0]] for link in links])
-
-    def over_group(combine: np.ufunc, values: Each) -> Each:
-        combined = np.zeros(len(links))
-        combine.at(combined, first, values)
-        return combined[first]
-
-    # A group's ranks time the same steps, so whatever differs between their fits is noise.
-    costs = [values[first] for values in pool[:_COST_FIELDS]]
-    return Figures(*costs, *pool[_COST_FIELDS:])._replace(
-        prompt_seconds=over_group(np.add, pool.prompt_seconds),
-        group_streams=over_group(np.add, pool.streams),
-        most_streams=over_group(np.maximum, pool.streams),
-        most_context=over_group(np.maximum, pool.context),
-    )
-
-
-def each(values: Sequence[float]) -> Each:
-    return values[0] if len(values) == 1 else np.array(values, float)
+COST_FIELDS = Figures._fields.index("max_model_len")
 
 
 def entry(values: Each, place: Each) -> Any:
     return values[place] if isinstance(values, np.ndarray) else values
+
+
+def with_entry(values: Each, place: int, value: float) -> Each:
+    """An array is changed in place."""
+    if not isinstance(values, np.ndarray):
+        return value
+    values[place] = value
+    return values
 
 
 def where(condition: Each, if_so: Each, if_not: Each) -> Each:
@@ -107,6 +76,10 @@ def smaller(first: Each, second: Each) -> Each:
     return first if first < second else second
 
 
+def highest(values: Each) -> Any:
+    return np.maximum.reduce(values) if isinstance(values, np.ndarray) else values
+
+
 def ceiling(values: Each) -> Each:
     return np.ceil(values) if isinstance(values, np.ndarray) else math.ceil(values)
 
@@ -115,4 +88,5 @@ def cheapest(costs: Each, pool: Figures) -> Each:
     """Where the least cost of each row is. Ties go to the worker that was longest unused."""
     if not isinstance(costs, np.ndarray):
         return 0
-    return np.where(costs == costs.min(-1, keepdims=True), pool.last_used, np.inf).argmin(-1)
+    is_least = costs == np.minimum.reduce(costs, -1, keepdims=True)
+    return np.where(is_least, pool.last_used, np.inf).argmin(-1)

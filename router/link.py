@@ -8,9 +8,10 @@ from typing import Literal, NoReturn
 
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
+from .load_view import LoadView
+from .page_index import CacheView, PageIndex
 from .session import DRAINING, LOST, Session
 from .silence import Silence
-from .worker_view import CacheView, LoadView
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Link:
         address: str,
         config_digest: str,
         timeout: float,
+        pages: PageIndex,
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` is called when the state, the worker's id or its roster has changed."""
@@ -34,7 +36,7 @@ class Link:
         self.state: State = "unreachable"
         self.problem = ""
         self.report = pb.Report()
-        self.cache, self.load = CacheView(), LoadView()
+        self.cache, self.load = CacheView(pages), LoadView()
         self.client = rpc.WorkerClient(address)
         # The ready ranks of its expert-parallel worker, itself included. The cluster keeps it.
         self.group: list[Link] = [self]
@@ -112,6 +114,7 @@ class Link:
             self._session.end(problem, code)
 
     async def close(self) -> None:
+        self.cache.close()
         if self._session is not None:
             await self._session.finish()
         await self._hang_up()
@@ -122,12 +125,14 @@ class Link:
 
     async def _follow_updates(self, silence: Silence) -> str:
         """Returns why they stopped."""
-        call, cache = self.client.watch(), CacheView()
+        call, is_first = self.client.watch(), True
         try:
             while isinstance(update := await call.read(), pb.Update):
                 silence.heard()
-                self.cache = cache  # the call's first update lists every page
-                cache.apply(update)
+                if is_first:  # it lists every page
+                    self.cache.clear()
+                    is_first = False
+                self.cache.apply(update)
                 self._accept(update.report)
             return "it stopped"
         except rpc.CALL_ERRORS as error:

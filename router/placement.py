@@ -33,10 +33,10 @@ class Placement:
         self.is_later = turn.is_later
         self._turn, self._turns = turn, turns
         self._streams = (len(start.resumed) or start.choices, len(turn.prompt))
-        # A link gets a new cache view when it reconnects; what is expected here leaves the old one.
         computing = route.prefill or route.decode
         self._decode_load, self._prompt_load = route.decode.load, computing.load
-        self._caches = {route.decode.cache, computing.cache}
+        caches = {route.decode.cache, computing.cache}
+        self._expected = {cache: cache.expect(route.chain) for cache in caches}
         self._computing, self._pull_failed = True, False
         self._prefill_id = route.prefill.report.id if route.prefill else ""
         # A decode worker lends its cache by the same call as a prefill worker.
@@ -44,8 +44,6 @@ class Placement:
         start.prefill_address, start.history_address = [*lenders, "", ""][:2]
         self._decode_load.add_streams(*self._streams)
         self._prompt_load.add_prompt(route.forecast.compute)
-        for cache in self._caches:
-            cache.expect(route.chain, finished=False)
 
     def prompt_computed(self, pull_failed: bool) -> None:
         if self._computing:
@@ -53,8 +51,8 @@ class Placement:
             if pull_failed:
                 self._decode_load.avoid(self._prefill_id)
             self._prompt_load.remove_prompt(self.route.forecast.compute, computed=True)
-            for cache in self._caches:
-                cache.expect(self.route.chain, finished=True)
+            for expected in self._expected.values():
+                expected.computed()
 
     def finish(self, prompt: Sequence[int], reply: Sequence[int]) -> pb.Record:
         """Index a finished choice. Returns the note that tells other routers of it."""
@@ -63,7 +61,7 @@ class Placement:
         shared = len(prompt) // PAGE_TOKENS + 1
         decode = self.route.decode
         chain = extend_chain(self.route.chain[:shared], tokens)
-        decode.cache.expect(chain, finished=True)
+        decode.cache.expect(chain).computed()
         if self._turn.own_chain is not self.route.chain:
             chain = extend_chain(self._turn.own_chain[:shared], tokens)
         return self._turns.finish(chain, tokens, len(reply), decode.report.id)
@@ -71,8 +69,8 @@ class Placement:
     def release(self) -> None:
         if self._computing:
             self._prompt_load.remove_prompt(self.route.forecast.compute, computed=False)
-            for cache in self._caches:
-                cache.withdraw(self.route.chain)
+            for cache, expected in self._expected.items():  # its pages will come now or never
+                cache.withdraw(expected)
         self._decode_load.remove_streams(*self._streams)
 
     def explain(self, cached_tokens: int) -> str:

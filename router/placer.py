@@ -9,8 +9,8 @@ from .cluster import Cluster
 from .figures import Each, cheapest, entry, larger, where
 from .forecast import Forecast
 from .holding import Holding
-from .link import Link
 from .placement import Placement, Route
+from .pool import Pool
 from .prefill_choice import choose_prefill
 from .turns import Turn, Turns
 
@@ -28,30 +28,29 @@ class Placer:
 
     async def recognise(self, turn: Turn) -> None:
         """Before `place`, for a prompt that may continue what another router served."""
-        if decoders := self._cluster.lending_decoders():
-            await self._turns.learn(turn, decoders)
+        if self._cluster.decode_pool.links:
+            await self._turns.learn(turn, self._cluster.decode_pool)
 
     def place(self, start: pb.Start, turn: Turn, use_prefill: bool = True) -> Placement:
         """Fills in the addresses of `start`. Raises NoDecodeWorker."""
-        decoders, lenders = self._cluster.ready_decoders(), self._cluster.lending_decoders()
-        held = self._turns.begin(turn, lenders)
-        holding = Holding(turn, decoders, lenders, held, _longest(start))
+        decoders = self._cluster.ready_decode_pool()
+        holding = Holding(turn, decoders, self._turns.begin(turn, decoders), _longest(start))
         # Logprobs of the prompt need its logits, which only decode workers make.
         use_prefill &= not start.sampling.prompt_logprobs
-        prefills = self._cluster.ready_prefills() if use_prefill else []
+        prefills = self._cluster.prefill_pool if use_prefill else None
         best = self._route(turn, holding, prefills)
         room = best.decode.report.max_model_len - len(start.prompt)
         start.sampling.max_tokens = min(start.sampling.max_tokens, room)
         return Placement(best, start, turn, self._turns)
 
-    def _route(self, turn: Turn, holding: Holding, prefills: list[Link]) -> Route:
+    def _route(self, turn: Turn, holding: Holding, prefills: Pool | None) -> Route:
         """It weighs all the decode workers at once, each on the route that it would take."""
         decoding = forecast.Decoding(holding.pool, holding.usable, len(turn.prompt))
         taken = local = decoding.local(self._turns.reply_tokens)
         choice = remote = None
         goes = may_move = False
-        if prefills:
-            choice = choose_prefill(turn, prefills, holding.decoders, holding.histories())
+        if prefills and prefills.links:
+            choice = choose_prefill(turn, prefills, holding)
             remote = decoding.remote(choice.forecast, holding.held)
             # Only with its history: no token is computed twice for the sake of balance.
             has_history = choice.forecast.pulls | (choice.held >= holding.most)
@@ -64,10 +63,10 @@ class Placer:
         allowed = holding.fits & where(holding.needs_prefill, may_move, True)
         best = int(cheapest(where(allowed, costs, math.inf), holding.pool))
 
-        decode = holding.decoders[best]
+        decode = holding.decoders.links[best]
         prefill, history = None, holding.lender if entry(holding.borrows, best) else None
-        if choice and entry(goes, best):
-            prefill = prefills[entry(choice.place, best)]
+        if prefills and choice and entry(goes, best):
+            prefill = prefills.links[entry(choice.place, best)]
             history = holding.source(best) if entry(choice.forecast.pulls, best) else None
         other = remote.of(best) if choice and remote and entry(choice.found, best) else None
         return Route(decode, prefill, history, turn.chain(decode), local.of(best), other)

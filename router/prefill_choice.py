@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import time
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -11,8 +11,9 @@ import numpy as np
 
 from ..wire.pages import format_difference
 from . import forecast
-from .figures import Each, cheapest, each, entry, figures_of, where
-from .link import Link
+from .figures import Each, cheapest, entry, highest, where
+from .holding import Holding
+from .pool import Pool
 from .turns import Turn
 
 log = logging.getLogger(__name__)
@@ -25,29 +26,31 @@ class PrefillChoice(NamedTuple):
     forecast: forecast.Prefill
 
 
-def choose_prefill(
-    turn: Turn, prefills: Sequence[Link], decoders: Sequence[Link], histories: Sequence[int]
-) -> PrefillChoice:
-    """`histories` has, for each decode worker, how many tokens its prefill worker could pull.
+def choose_prefill(turn: Turn, prefills: Pool, holding: Holding) -> PrefillChoice:
+    """Decode workers that look the same from the prefill pool, as most do, share a row."""
+    decoders, histories = holding.decoders, holding.histories()
+    avoids = holding.pool.avoids_until > time.monotonic()
+    kinds, is_avoiding = histories, highest(avoids)
+    if is_avoiding or len(decoders.formats) > 1:
+        kinds = _kinds(holding, histories, avoids)
+    examples, row = _rows(kinds)
 
-    Decode workers that look the same from the prefill pool, as most do, share one row of forecasts.
-    """
-    rows: dict[tuple[int, int, frozenset[str]], int] = {}
-    row_of = [
-        rows.setdefault((history, link.load.kv_format, link.load.avoided()), len(rows))
-        for history, link in zip(histories, decoders, strict=True)
-    ]
-    offered, formats, avoided = zip(*rows, strict=True)
-    pool, held, length = figures_of(prefills), each(turn.held(prefills)), len(turn.prompt)
-    can_serve = (pool.kv_format == _column(formats)) & (pool.max_model_len >= length - 1)
-    if any(avoided):
-        ids = [link.report.id for link in prefills]
-        can_serve = can_serve & np.array([[id_ not in them for id_ in ids] for them in avoided])
-    if len({*formats, *[link.load.kv_format for link in prefills]}) > 1:
+    def by_row(values: Each) -> Each:
+        return entry(values, examples[0]) if len(examples) == 1 else _column(values, examples)
+
+    pool, held, length = prefills.figures(), turn.held(prefills), len(turn.prompt)
+    can_serve = pool.max_model_len >= length - 1
+    if len(decoders.formats | prefills.formats) > 1:
+        can_serve = can_serve & (pool.kv_format == by_row(holding.pool.kv_format))
         _warn_of_formats(prefills, decoders)
-    through = forecast.prefill(pool, held, _column(offered), length)
+    if is_avoiding:
+        is_paired = np.ones((len(examples), len(prefills.links)), bool)
+        for number, example in enumerate(examples):
+            for prefill_id in prefills.places.keys() & decoders.links[example].load.avoided():
+                is_paired[number, prefills.places[prefill_id]] = False
+        can_serve = can_serve & is_paired
+    through = forecast.prefill(pool, held, by_row(histories), length)
     costs = where(can_serve, through.seconds, math.inf)
-    row = np.array(row_of) if len(rows) > 1 else 0
     place = entry(cheapest(costs, pool), row)
 
     def chosen(values: Each) -> Each:
@@ -59,14 +62,29 @@ def choose_prefill(
     )
 
 
-def _column(values: Sequence[float]) -> Each:
-    return values[0] if len(values) == 1 else np.array(values, float)[:, None]
+def _kinds(holding: Holding, histories: Each, avoids: Each) -> Each:
+    """A number that two decode workers share only if all of the prefill pool serves them alike."""
+    formats = np.searchsorted(sorted(holding.decoders.formats), holding.pool.kv_format)
+    kinds = histories * len(holding.decoders.formats) + formats
+    return np.where(avoids, -1 - np.arange(len(holding.decoders.links)), kinds)
 
 
-def _warn_of_formats(prefills: Sequence[Link], decoders: Sequence[Link]) -> None:
-    """One worker of each format speaks for it."""
-    first, second = ({link.load.kv_format: link for link in pool} for pool in (prefills, decoders))
-    for prefill, decode in product(first.values(), second.values()):
+def _rows(kinds: Each) -> tuple[list[int], Each]:
+    """A decode worker of each kind, and the kind of each."""
+    if not isinstance(kinds, np.ndarray):
+        return [0], 0
+    examples = dict(zip(kinds.tolist(), range(len(kinds)), strict=True))
+    ordered = sorted(examples)
+    row = np.array(ordered).searchsorted(kinds) if len(ordered) > 1 else 0
+    return [examples[kind] for kind in ordered], row
+
+
+def _column(values: Each, places: list[int]) -> Each:
+    return values[places, None] if isinstance(values, np.ndarray) else values
+
+
+def _warn_of_formats(prefills: Pool, decoders: Pool) -> None:
+    for prefill, decode in product(prefills.formats.values(), decoders.formats.values()):
         if difference := format_difference(prefill.report.format, decode.report.format):
             _warn_once(f"{prefill.report.id} and {decode.report.id} are not paired: {difference}")
 

@@ -91,7 +91,7 @@ async def run_router(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model), settings)
     cluster = Cluster(addresses, model.config_digest, settings, common.drain_seconds)
-    admission = Admission(settings, cluster.count_ready_decoders)
+    admission = Admission(settings, lambda: cluster.decode_pool.ready)
     metrics = RouterMetrics(cluster, admission, with_workers=bool(settings.worker_metrics))
     app = create_app(model, cluster, admission, metrics, settings, common.max_model_len)
     config = uvicorn.Config(
@@ -102,6 +102,7 @@ async def run_router(
         log_config=None,
         log_level="warning",
         access_log=False,
+        proxy_headers=False,  # nothing reads a client's address
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,

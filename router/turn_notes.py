@@ -9,11 +9,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS
 from .link import Link
+from .pool import Pool
 from .records import recall
-from .worker_view import CacheView
 
 _KEY = b"turn end 1 "  # then the hash of the turn's full pages
 _HEAD = struct.Struct("<QB")  # when it was written, in ns, and how many tokens follow those pages
@@ -35,12 +37,12 @@ class TurnNotes:
         return pb.Record(key=_KEY + chain[page], value=note)
 
     async def find(
-        self, chain: Sequence[bytes], prompt: Sequence[int], decoders: Sequence[Link]
+        self, chain: Sequence[bytes], prompt: Sequence[int], decoders: Pool
     ) -> tuple[int, str] | None:
         """The length and worker of the longest turn of another router that `prompt` extends."""
-        held = CacheView.held_by_each([link.cache for link in decoders], chain)
-        places = sorted(range(len(held)), key=held.__getitem__, reverse=True)[:_MOST_ASKED]
-        asked, first = [decoders[place] for place in places], max(held) // PAGE_TOKENS
+        held = np.atleast_1d(decoders.held(lambda link: chain))
+        places = np.argsort(-held, kind="stable")[:_MOST_ASKED]
+        asked, first = [decoders.links[p] for p in places], int(held[places[0]]) // PAGE_TOKENS
         pages = {_KEY + chain[page]: page for page in range(first, len(chain))}
         found: list[tuple[int, int, Link, bytes]] = []
         for link, record in await recall(asked, list(pages)):
@@ -54,7 +56,7 @@ class TurnNotes:
         length, written, link, note = max(found, key=lambda entry: entry[:2])
         self._use(note)
         if abs(time.time_ns() - written) < _RECENT_NS:
-            link.cache.expect(chain[: length // PAGE_TOKENS + 1], finished=True)
+            link.cache.expect(chain[: length // PAGE_TOKENS + 1]).computed()
         return length, link.report.id
 
     def _use(self, note: bytes) -> None:

@@ -1,6 +1,5 @@
 """Finished turns, to know a later turn when it comes. Other routers' are learned from notes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,9 +7,10 @@ from ..wire import worker_pb2 as pb
 from ..wire.pages import PAGE_TOKENS, root_hash
 from ..wire.turn_table import TurnTable
 from .chains import chain_of
+from .figures import Each, entry, highest, smaller, with_entry
 from .link import Link
+from .pool import Pool
 from .turn_notes import TurnNotes
-from .worker_view import CacheView
 
 _MAX_TURNS = 65536
 # The TPOT term spreads an append over a reply of typical length. Much shorter replies would make
@@ -45,21 +45,13 @@ class Turn:
             self._chains[link.load.kv_format] = chain
         return chain
 
-    def held(self, links: Sequence[Link]) -> list[int]:
+    def held(self, pool: Pool) -> Each:
         """Workers report full pages only. The rest of a finished turn is where its pages are."""
-        held = [0] * len(links)
-        by_format = defaultdict(list)
-        for place, link in enumerate(links):
-            if link.load.prefix_caching:
-                by_format[link.load.kv_format].append(place)
-        most, nearly_known = len(self.prompt) - 1, self.known - PAGE_TOKENS
-        for places in by_format.values():
-            caches, chain = [links[place].cache for place in places], self.chain(links[places[0]])
-            for place, tokens in zip(places, CacheView.held_by_each(caches, chain), strict=True):
-                if nearly_known < tokens < self.known and links[place].report.id == self.worker_id:
-                    tokens = self.known
-                held[place] = tokens if tokens < most else most
-        return held
+        held, place = pool.held(self.chain), pool.places.get(self.worker_id)
+        is_whole = place is not None and 0 < self.known - entry(held, place) < PAGE_TOKENS
+        if place is not None and is_whole and pool.links[place].report.prefix_caching:
+            held = with_entry(held, place, self.known)
+        return smaller(held, len(self.prompt) - 1)
 
 
 class Turns:
@@ -73,9 +65,9 @@ class Turns:
     def reply_tokens(self) -> float:
         return min(max(self._mean_reply, _SHORTEST_REPLY), _LONGEST_REPLY)
 
-    async def learn(self, turn: Turn, decoders: Sequence[Link]) -> None:
+    async def learn(self, turn: Turn, decoders: Pool) -> None:
         """Ask the workers for a turn that another router finished, and that this one continues."""
-        chain = turn.chain(decoders[0])
+        chain = turn.chain(decoders.links[0])
         self._claim(turn, chain)
         if turn.known and not self._other_routers:
             return
@@ -83,13 +75,13 @@ class Turns:
             self._other_routers = True
             turn.known, turn.worker_id = max(found, (turn.known, turn.worker_id))
 
-    def begin(self, turn: Turn, decoders: Sequence[Link]) -> list[int]:
+    def begin(self, turn: Turn, decoders: Pool) -> Each:
         """Returns how many of its tokens each of them holds."""
         # Nearly always every worker has one format, and this is the only chain that is hashed.
-        turn.own_chain = turn.chain(decoders[0])
+        turn.own_chain = turn.chain(decoders.links[0])
         self._claim(turn, turn.own_chain)
         held = turn.held(decoders)
-        turn.still_held = max(held) >= turn.known > 0
+        turn.still_held = turn.known > 0 and bool(highest(held) >= turn.known)
         return held
 
     def _claim(self, turn: Turn, chain: Sequence[bytes]) -> None:

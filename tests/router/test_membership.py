@@ -145,7 +145,7 @@ async def test_a_worker_that_left_its_name_lends_for_a_while_and_may_return(worl
     for hosts, state in (([], "draining"), (["127.0.0.1"], "ready"), ([], "draining")):
         world.hosts = hosts
         await world.looked_up()
-        assert [link.state for link in cluster.lending_decoders()] == [state]
+        assert [link.state for link in cluster.decode_pool.links] == [state]
     await worker.server.stop(None)
     await world.shows()
 
@@ -214,7 +214,7 @@ async def test_only_a_ready_worker_gets_work_and_only_a_draining_one_keeps_it(wo
     worker.report.phase = pb.Phase.Value(state.upper())
     await world.shows(a=state)
     assert not cluster.ready
-    assert bool(cluster.lending_decoders()) == (state == "draining")
+    assert bool(cluster.decode_pool.links) == (state == "draining")
     assert [o.failure.code for o in outputs] == ([] if state == "draining" else ["worker_lost"])
     worker.report.phase = pb.READY
     await world.shows(a="ready")

@@ -1,25 +1,28 @@
 """Routing decisions, over workers whose costs are given: a 135M model on one core."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from tests.support.engines import random_tokens, sampling
 from warmturn.router import forecast
+from warmturn.router.load_view import LoadView
+from warmturn.router.page_index import CacheView, PageIndex
 from warmturn.router.placer import Placer
+from warmturn.router.pool import Pool
 from warmturn.router.turns import Turn
-from warmturn.router.worker_view import CacheView, LoadView
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import extend_chain, root_hash
 from warmturn.wire.settings import RouterSettings
 
 TOKENS = random_tokens(4000, seed=0)
+PAGES = PageIndex()
 
 
 class Worker:
-    def __init__(self, name, max_model_len=8192, weights="a", token_seconds=1e-3, link=2e-5):
+    def __init__(
+        self, name, max_model_len=8192, weights="a", token_seconds=1e-3, link=2e-5, pages=PAGES
+    ):
         self.ready, self.address, self.group = True, name, [self]
-        self.cache, self.load = CacheView(), LoadView()
+        self.cache, self.load = CacheView(pages), LoadView()
         self.report = pb.Report(
             id=name,
             max_model_len=max_model_len,
@@ -47,13 +50,22 @@ class Worker:
         return self
 
 
+class Cluster:
+    """Its pools are made at each use, since tests change workers behind its back."""
+
+    def __init__(self, prefill, decode):
+        self._prefill, self._decode = prefill, decode
+
+    @property
+    def prefill_pool(self):
+        return Pool([worker for worker in self._prefill if worker.ready])
+
+    def ready_decode_pool(self):
+        return Pool(sorted(self._decode, key=lambda worker: not worker.ready))
+
+
 def placer(prefill, decode, **settings):
-    cluster = SimpleNamespace(
-        ready_prefills=lambda: [worker for worker in prefill if worker.ready],
-        ready_decoders=lambda: [worker for worker in decode if worker.ready],
-        lending_decoders=lambda: sorted(decode, key=lambda worker: not worker.ready),
-    )
-    return Placer(cluster, RouterSettings(**settings))
+    return Placer(Cluster(prefill, decode), RouterSettings(**settings))
 
 
 def place(placer, prompt, later=False, release=True, salt=""):
@@ -172,9 +184,10 @@ def test_a_finished_turn_is_known_to_the_token_before_any_report():
 def test_an_abandoned_prompt_is_not_taken_as_cached():
     chooser = placer([Worker("p")], [Worker("d")])
     under_way = place(chooser, TOKENS[:500], release=False)
-    assert under_way.route.decode.cache.held(under_way.route.chain) == 496
+    pool = Pool([under_way.route.decode])
+    assert pool.held(lambda _: under_way.route.chain) == 496
     under_way.release()
-    assert under_way.route.decode.cache.held(under_way.route.chain) == 0
+    assert pool.held(lambda _: under_way.route.chain) == 0
 
 
 def test_a_miss_is_explained():

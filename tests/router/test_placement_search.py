@@ -9,6 +9,7 @@ import pytest
 
 from tests.router.test_placement import TOKENS, Worker, placer
 from tests.support.engines import sampling
+from warmturn.router.page_index import PageIndex
 from warmturn.router.turns import Turn
 from warmturn.wire import costs
 from warmturn.wire import worker_pb2 as pb
@@ -85,7 +86,7 @@ def search(turn, routing, prefills, decoders):
     length = len(turn.prompt)
     fitting = [d for d in decoders if d.ready and d.report.max_model_len > length]
     holder = max(fitting, key=lambda d: d.held)
-    lenders = sorted(decoders, key=lambda d: not d.ready) if turn.is_later else []
+    lenders = sorted(decoders, key=lambda d: not d.ready) * turn.is_later
     lender = max([holder, *lenders], key=lambda d: d.held)
     found = []
     for decode in fitting:
@@ -118,7 +119,7 @@ def search(turn, routing, prefills, decoders):
     return min(found, key=lambda pair: pair[0])[1]
 
 
-def random_pool(draw, role, count, length):
+def random_pool(draw, role, count, length, pages):
     pool = []
     for number in range(count):
         is_odd = (number > 0 or role == "p") and draw.random() < 0.3
@@ -128,6 +129,7 @@ def random_pool(draw, role, count, length):
             max_model_len=40 if oddity == "small" else 8192,
             weights="b" if oddity == "other" else "a",
             token_seconds=draw.uniform(2e-4, 2e-3),
+            pages=pages,
             link=draw.choice([2e-5, 2e-5, 3e-3]),
         )
         worker.ready, worker.report.costs.step[1] = oddity != "down", draw.uniform(0, 1e-3)
@@ -153,10 +155,10 @@ def random_pool(draw, role, count, length):
 def test_the_placer_finds_what_trying_every_pair_does():
     kinds = set()
     for seed in range(500):
-        draw = random.Random(seed)
+        draw, pages = random.Random(seed), PageIndex()
         length, routing = draw.choice([50, 1100, 2500]), draw.choice(["ppd", "ppd", "pd", "local"])
-        prefills = random_pool(draw, "p", draw.choice([0, 1, 1, 2, 5]), length)
-        decoders = random_pool(draw, "d", draw.choice([1, 2, 3, 8]), length)
+        prefills = random_pool(draw, "p", draw.choice([0, 1, 1, 2, 5]), length, pages)
+        decoders = random_pool(draw, "d", draw.choice([1, 2, 3, 8]), length, pages)
         is_later = draw.random() < 0.6
         turn = Turn(TOKENS[:length], "", is_later, known=draw.choice([0, 32, 32]) * is_later)
         wanted = search(turn, routing, prefills, decoders)

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.router.test_placement import Worker
+from warmturn.router.pool import Pool
 from warmturn.router.turn_notes import TurnNotes
-from warmturn.router.worker_view import CacheView
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import extend_chain
 
@@ -23,19 +24,20 @@ def holder(notes, *lengths):
     async def recall(wanted, seconds):
         return pb.Records(records=[record for record in records if record.key in wanted.keys])
 
-    client = SimpleNamespace(recall=recall)
-    return SimpleNamespace(client=client, cache=CacheView(), report=pb.Report(id="d"))
+    worker = Worker("d")
+    worker.client = SimpleNamespace(recall=recall)
+    return worker
 
 
 def find(notes, prompt, link):
-    return asyncio.run(notes.find(chain(prompt), prompt, [link]))
+    return asyncio.run(notes.find(chain(prompt), prompt, Pool([link])))
 
 
 @pytest.mark.parametrize("length", [20, 32, 47])
 def test_the_longest_turn_is_found_to_the_token_and_continued_once(length):
     link, notes = holder(TurnNotes(9), 5, length), TurnNotes(9)
     assert find(notes, TOKENS, link) == (length, "d")
-    assert link.cache.held(chain(TOKENS)) == length // 16 * 16
+    assert Pool([link]).held(lambda _: chain(TOKENS)) == length // 16 * 16
     assert find(notes, TOKENS, link) is None
 
 
