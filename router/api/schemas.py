@@ -142,7 +142,9 @@ class ChatFields(ToolFields, TemplateFields):
     function_call: Any = None
 
 
-class StreamOptions(Body, frozen=True):
+class StreamOptions(Body):
+    model_config = ConfigDict(frozen=True)  # so that its default is not copied for each request
+
     include_usage: bool = False
 
 
