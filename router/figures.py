@@ -5,7 +5,6 @@ numpy's fixed cost would then be most of a placement's. The functions here take 
 """
 
 import math
-import struct
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,7 +25,6 @@ class Figures(NamedTuple):
     step_budget: Each
     max_step_tokens: Each
 
-    max_model_len: Each
     kv_format: Each  # equal where the formats are
     room: Each  # tokens that are free or only cached
     streams: Each
@@ -42,8 +40,7 @@ class Figures(NamedTuple):
     most_context: Each
 
 
-ROW = struct.Struct(f"{len(Figures._fields)}d")
-COST_FIELDS = Figures._fields.index("max_model_len")
+COST_FIELDS = Figures._fields.index("kv_format")
 
 
 def entry(values: Each, place: Each) -> Any:
@@ -76,8 +73,12 @@ def smaller(first: Each, second: Each) -> Each:
     return first if first < second else second
 
 
-def highest(values: Each) -> Any:
-    return np.maximum.reduce(values) if isinstance(values, np.ndarray) else values
+def place_of_highest(values: Each) -> int:
+    return int(values.argmax()) if isinstance(values, np.ndarray) else 0
+
+
+def highest(values: Each) -> float:
+    return float(entry(values, place_of_highest(values)))
 
 
 def ceiling(values: Each) -> Each:
@@ -88,5 +89,5 @@ def cheapest(costs: Each, pool: Figures) -> Each:
     """Where the least cost of each row is. Ties go to the worker that was longest unused."""
     if not isinstance(costs, np.ndarray):
         return 0
-    is_least = costs == np.minimum.reduce(costs, -1, keepdims=True)
-    return np.where(is_least, pool.last_used, np.inf).argmin(-1)
+    least = costs[costs.argmin()] if costs.ndim == 1 else costs.min(1, keepdims=True)
+    return np.where(costs == least, pool.last_used, np.inf).argmin(-1)

@@ -1,7 +1,7 @@
 """Which decode workers can take a turn, and where its history is."""
 
 from .cluster import NoDecodeWorker
-from .figures import Each, cheapest, entry, where
+from .figures import Each, entry, highest, place_of_highest, where
 from .link import Link
 from .pool import Pool
 from .turns import Turn
@@ -12,16 +12,16 @@ class Holding:
         """Each worker has `held` of the turn's tokens, and must have room for `longest`."""
         self.decoders, self.held, self._is_later = decoders, held, turn.is_later
         self.pool = pool = decoders.figures()
-        self.fits: Each = decoders.is_ready & (pool.max_model_len >= longest)
-        self.holder = int(cheapest(where(self.fits, -held, 1), pool))
-        if not entry(self.fits, self.holder):
+        if longest > decoders.longest:
             raise NoDecodeWorker(f"no ready decode worker holds {longest} tokens")
-        self.most = self._lent = entry(held, self.holder)
+        self.fits = decoders.takes(longest)
+        self.holder = place_of_highest(where(self.fits, held, -1))
+        self.most = self._lent = float(entry(held, self.holder))
         self.lender = decoders.links[self.holder]
         self.borrows: Each = False
         # A worker may be draining, or too small for the turn, and still have the history.
-        if turn.is_later and entry(held, fullest := int(cheapest(-held, pool))) > self.most:
-            self.lender, self._lent = decoders.links[fullest], entry(held, fullest)
+        if turn.is_later and highest(held) > self.most:
+            self.lender, self._lent = decoders.links[place_of_highest(held)], highest(held)
             # It is then pulled straight from there.
             self.borrows = pool.kv_format == self.lender.load.kv_format
         self.usable = where(self.borrows, self._lent, held)

@@ -4,7 +4,7 @@ import time
 
 from ..wire import worker_pb2 as pb
 from ..wire.costs import Work
-from .figures import ROW
+from .figures import Each, Figures
 
 # A pull that fails can cost ten seconds and a whole prefill, so the pair is rested.
 _AVOID_SECONDS = 30.0
@@ -18,7 +18,7 @@ class LoadView:
 
     def __init__(self) -> None:
         self._last_used = self._busy_until = self._avoids_until = 0.0
-        self._row = memoryview(bytearray(ROW.size))
+        self._figures: Each = [0.0] * len(Figures._fields)
         self._streams = self._context = self._prompts = 0
         self._avoided: dict[str, float] = {}  # prefill workers by id, and until when
         self.accept(pb.Report())
@@ -32,19 +32,19 @@ class LoadView:
             *(costs.step[:] + _NO_FIT)[: len(_NO_FIT)],
             *(costs.pull_latency, costs.pull_seconds_per_token),
             *(costs.step_budget, costs.max_step_tokens),
-            *(report.max_model_len, self.kv_format, kv.free + kv.cached),
+            *(self.kv_format, kv.free + kv.cached),
         )
-        self._write_row()
+        self._write()
 
-    def write_to(self, row: memoryview) -> None:
+    def write_to(self, figures: Each) -> None:
         """Keeps its `Figures` there from now on, as for a group of one."""
-        self._row = row
-        self._write_row()
+        self._figures = figures
+        self._write()
 
     def avoid(self, prefill_id: str) -> None:
         self._avoided = {id_: self._avoided[id_] for id_ in self.avoided()}
         self._avoids_until = self._avoided[prefill_id] = time.monotonic() + _AVOID_SECONDS
-        self._write_row()
+        self._write()
 
     def avoided(self) -> list[str]:
         return [id_ for id_, until in self._avoided.items() if until > time.monotonic()]
@@ -53,20 +53,20 @@ class LoadView:
         self._streams += count
         self._context += count * context
         self._last_used = time.monotonic()
-        self._write_row()
+        self._write()
 
     def remove_streams(self, count: int, context: int) -> None:
         self._streams -= count
         self._context -= count * context
         # A client that answers at once would otherwise find its own last turn still running.
         self._reported.streams = max(self._reported.streams - count, 0)
-        self._write_row()
+        self._write()
 
     def add_prompt(self, seconds: float) -> None:
         self._last_used = time.monotonic()
         self._busy_until = max(self._busy_until if self._prompts else 0, self._last_used) + seconds
         self._prompts += 1
-        self._write_row()
+        self._write()
 
     def remove_prompt(self, seconds: float, computed: bool) -> None:
         if not computed:
@@ -74,15 +74,13 @@ class LoadView:
         self._prompts -= 1
         self._reported.prompts = max(self._reported.prompts - 1, 0)
         self._reported.prompt_seconds = max(self._reported.prompt_seconds - seconds, 0)
-        self._write_row()
+        self._write()
 
-    def _write_row(self) -> None:
+    def _write(self) -> None:
         reported = self._reported
         streams = max(self._streams, reported.streams)
         context = max(self._context, reported.stream_context)
-        ROW.pack_into(
-            self._row,
-            0,
+        self._figures[:] = (
             *self._standing,
             *(streams, context, max(self._prompts, reported.prompts)),
             *(self._last_used, self._busy_until if self._prompts else 0, self._avoids_until),

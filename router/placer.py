@@ -60,7 +60,7 @@ class Placer:
             ttft, tpot = where(goes, remote.ttft, local.ttft), where(goes, remote.tpot, local.tpot)
             taken = local._replace(ttft=ttft, tpot=tpot)
         costs = self._costs(turn, holding, taken, decoding.lone_step())
-        allowed = holding.fits & where(holding.needs_prefill, may_move, True)
+        allowed = where(holding.needs_prefill, holding.fits & may_move, holding.fits)
         best = int(cheapest(where(allowed, costs, math.inf), holding.pool))
 
         decode = holding.decoders.links[best]

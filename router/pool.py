@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..wire.pages import PAGE_TOKENS
-from .figures import COST_FIELDS, ROW, Each, Figures, larger
+from .figures import COST_FIELDS, Each, Figures, larger
 from .link import Link
 
 
@@ -17,13 +17,16 @@ class Pool:
         self.links = links
         self.places = {link.report.id: place for place, link in enumerate(links)}
         self.ready = sum(link.ready for link in links)
-        self.longest = max((link.report.max_model_len for link in links if link.ready), default=0)
-        self.is_ready: Each = self.ready == len(links) or np.array([x.ready for x in links])
+        # The longest sequence that each will take: none unless it is ready.
+        lengths = [link.report.max_model_len * link.ready for link in links]
+        self._lengths, self.longest = np.array(lengths), max(lengths, default=0)
+        self._shortest = min(lengths, default=0)
         self.formats = {link.load.kv_format: link for link in links}  # a worker of each
         self._caching = dict.fromkeys(self.formats, 0)  # the bits of those that cache
-        self._table = bytearray(ROW.size * len(links))
+        self._table = np.zeros((len(Figures._fields), len(links)))
+        self._figures = Figures._make(self._table)
         for place, link in enumerate(links):
-            link.load.write_to(memoryview(self._table)[place * ROW.size :])
+            link.load.write_to(self._table[:, place])
             self._caching[link.load.kv_format] |= link.cache.bit * link.report.prefix_caching
         self._bits = np.array([link.cache.bit.bit_length() - 1 for link in links], int)
         self._bytes = int(self._bits.max(initial=0)) // 8 + 1
@@ -31,13 +34,16 @@ class Pool:
         if any(len(link.group) > 1 for link in links):
             self._firsts = np.array([self.places[link.group[0].report.id] for link in links])
 
+    def takes(self, tokens: int) -> Each:
+        if tokens <= self._shortest or tokens > self.longest:
+            return tokens <= self._shortest
+        return self._lengths >= tokens
+
     def figures(self) -> Figures:
-        if len(self.links) == 1:
-            figures = Figures._make(ROW.unpack(self._table))
-        else:
-            figures = Figures._make(
-                np.frombuffer(self._table).reshape(len(self.links), -1).T.copy()
-            )
+        """Valid until a worker's load next changes."""
+        figures = (
+            self._figures if len(self.links) > 1 else Figures._make(self._table[:, 0].tolist())
+        )
         seconds = larger(figures.prompt_seconds, figures.busy_until - time.monotonic())
         figures = figures._replace(prompt_seconds=seconds)
         return figures if self._firsts is None else _in_groups(figures, self._firsts)
@@ -48,17 +54,14 @@ class Pool:
         for kv_format, link in self.formats.items():
             if workers := self._caching[kv_format]:
                 found += link.cache.index.held(chain_for(link), workers)
-        found.sort(key=lambda pair: pair[1])
         if len(self.links) == 1:
-            return found[-1][1] * PAGE_TOKENS if found else 0
-        by_bit = np.zeros(8 * self._bytes)
-        for workers, pages in found:
-            if pages and workers.bit_count() == 1:
-                by_bit[workers.bit_length() - 1] = pages * PAGE_TOKENS
-            elif pages:
-                packed = np.frombuffer(workers.to_bytes(self._bytes, "little"), np.uint8)
-                by_bit[np.unpackbits(packed, bitorder="little").view(bool)] = pages * PAGE_TOKENS
-        return by_bit[self._bits]
+            return max([pages for _, pages in found], default=0) * PAGE_TOKENS
+        if not (found := [pair for pair in found if pair[1]]):
+            return np.zeros(len(self.links))
+        packed = b"".join([workers.to_bytes(self._bytes, "little") for workers, _ in found])
+        is_in = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
+        tokens = np.array([[float(pages * PAGE_TOKENS)] for _, pages in found])
+        return np.maximum.reduce(is_in.reshape(len(found), -1) * tokens).take(self._bits)
 
 
 def _in_groups(figures: Figures, firsts: Each) -> Figures:

@@ -29,17 +29,17 @@ class PrefillChoice(NamedTuple):
 def choose_prefill(turn: Turn, prefills: Pool, holding: Holding) -> PrefillChoice:
     """Decode workers that look the same from the prefill pool, as most do, share a row."""
     decoders, histories = holding.decoders, holding.histories()
-    avoids = holding.pool.avoids_until > time.monotonic()
-    kinds, is_avoiding = histories, highest(avoids)
+    kinds, now = histories, time.monotonic()
+    is_avoiding = highest(holding.pool.avoids_until) > now
     if is_avoiding or len(decoders.formats) > 1:
-        kinds = _kinds(holding, histories, avoids)
+        kinds = _kinds(holding, histories, holding.pool.avoids_until > now)
     examples, row = _rows(kinds)
 
     def by_row(values: Each) -> Each:
         return entry(values, examples[0]) if len(examples) == 1 else _column(values, examples)
 
     pool, held, length = prefills.figures(), turn.held(prefills), len(turn.prompt)
-    can_serve = pool.max_model_len >= length - 1
+    can_serve = prefills.takes(length - 1)
     if len(decoders.formats | prefills.formats) > 1:
         can_serve = can_serve & (pool.kv_format == by_row(holding.pool.kv_format))
         _warn_of_formats(prefills, decoders)

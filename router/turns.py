@@ -81,7 +81,7 @@ class Turns:
         turn.own_chain = turn.chain(decoders.links[0])
         self._claim(turn, turn.own_chain)
         held = turn.held(decoders)
-        turn.still_held = turn.known > 0 and bool(highest(held) >= turn.known)
+        turn.still_held = turn.known > 0 and highest(held) >= turn.known
         return held
 
     def _claim(self, turn: Turn, chain: Sequence[bytes]) -> None:
