@@ -28,6 +28,7 @@ from warmturn.wire import worker_pb2 as pb
 ADDED = ("Direct, ms", "Through the router, ms", "Added, ms", "Router CPU, ms")
 _WARM_UP, _REPEATS = 20, 200
 _PROMPT_CHARACTERS = 400
+_TO_FIRST_TOKEN = "chat, to a stream's first token"
 _LONG_TOKENS, _LONG_REPEATS = 100_000, 10
 
 
@@ -51,7 +52,7 @@ class Direct:
 
 
 def short_requests(client: Client) -> dict[str, Callable[[str], Awaitable[None]]]:
-    """Each is answered with one token."""
+    """All but the first have one token, and are timed to the last byte of their answer."""
     history: list[object] = []
 
     async def later_turn(text: str) -> None:
@@ -62,8 +63,8 @@ def short_requests(client: Client) -> dict[str, Callable[[str], Awaitable[None]]
             del history[2:]
 
     return {
+        _TO_FIRST_TOKEN: lambda text: client.send(CHAT, asking(CHAT, text, 2, stream=True)),
         "chat": lambda text: client.send(CHAT, asking(CHAT, text, 1)),
-        "chat, streamed": lambda text: client.send(CHAT, asking(CHAT, text, 1, stream=True)),
         "chat, turns 2 to 4": later_turn,
         "completions": lambda text: client.send(COMPLETIONS, asking(COMPLETIONS, text, 1)),
         "responses": lambda text: client.send(RESPONSES, asking(RESPONSES, text, 1)),
@@ -71,7 +72,7 @@ def short_requests(client: Client) -> dict[str, Callable[[str], Awaitable[None]]
 
 
 async def added(subject: Subject, running: Router, address: str, name: str) -> list[str]:
-    """The two ways take turns. Through the router, the time runs to the answer's last byte."""
+    """The two ways take turns."""
     client, direct = await running.connect(), Direct(address)
     send, samples = short_requests(client)[name], []
     for _ in range(_WARM_UP + _REPEATS):
@@ -79,7 +80,8 @@ async def added(subject: Subject, running: Router, address: str, name: str) -> l
         alone, began = await direct.seconds(subject.tokenizer.encode(text)), running.cpu_seconds()
         await send(text)
         cpu = running.cpu_seconds() - began
-        samples.append((alone, client.seconds, client.seconds - alone, cpu))
+        through = client.first_seconds if name == _TO_FIRST_TOKEN else client.seconds
+        samples.append((alone, through, through - alone, cpu))
     await direct.close()
     client.transport.close()
     return [quantiles(1000 * s for s in column) for column in zip(*samples[_WARM_UP:], strict=True)]

@@ -93,8 +93,7 @@ class Client(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.chunks: list[bytes] = []  # of the answer so far: one for each write by the router
-        self.on_body = self.chunks.append
-        self.seconds = 0.0  # from sending the latest request to the end of its answer
+        self.seconds = self.first_seconds = 0.0  # to the end of that answer, and to its start
         self._parser = httptools.HttpResponseParser(self)
 
     def send(self, path: str, body: dict[str, object]) -> "asyncio.Future[None]":
@@ -111,6 +110,11 @@ class Client(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
+
+    def on_body(self, chunk: bytes) -> None:
+        if not self.chunks:
+            self.first_seconds = time.perf_counter() - self._sent
+        self.chunks.append(chunk)
 
     def on_message_complete(self) -> None:
         self.seconds = time.perf_counter() - self._sent

@@ -6,14 +6,27 @@ Each figure is a median, with the 10th and 90th percentiles.
 import argparse
 import os
 import resource
+import time
 
 import uvloop
 from router_placement import fleet, placement
 from router_requests import long_turns, requests
-from router_rig import Subject
+from router_rig import Subject, quantiles
 from router_streams import streams
 
+from warmturn.wire.pages import extend_chain
+
 PARTS = {part.__name__: part for part in (streams, requests, long_turns, placement, fleet)}
+
+
+def _pace() -> str:
+    """A machine that shares its cores is slower at some times than at others."""
+    times = []
+    for _ in range(10):
+        began = time.perf_counter()
+        extend_chain([b""], range(100_000))
+        times.append(1000 * (time.perf_counter() - began))
+    return quantiles(times, 1)
 
 
 def main() -> None:
@@ -34,6 +47,7 @@ def main() -> None:
     async def run() -> None:
         for name in options.only:
             await PARTS[name](subject)
+            print(f"\nThe machine's pace: {_pace()} ms to hash 100,000 tokens")
 
     uvloop.run(run())
 

@@ -30,7 +30,7 @@ class Script:
     reply: list[int]  # every request gets these ids, over and over
     decode: int = 1
     prefill: int = 0
-    step_seconds: float = 0.0  # a step gives each stream one token, all in one message
+    step_seconds: float = 0.005  # a step gives each stream one token, all in one message
     together: int = 1  # streams get only their first token until there are this many
     pages: int = 0  # cached at the start, over all workers
     opening: tuple[int, ...] = ()  # each worker holds none, some or all of this prompt
@@ -137,12 +137,8 @@ class _Worker:
         has_work = asyncio.Event()
 
         async def step() -> None:
-            due = 0.0
             while await has_work.wait():
-                is_full = len(streams) >= self._script.together
-                if is_full and self._script.step_seconds:
-                    due = max(due + self._script.step_seconds, time.monotonic())
-                    await asyncio.sleep(due - time.monotonic())
+                began, is_full = time.monotonic(), len(streams) >= self._script.together
                 message = pb.Outputs(outputs=unsent)
                 unsent.clear()
                 for number, (start, done) in list(streams.items()):
@@ -157,6 +153,8 @@ class _Worker:
                 if len(streams) < self._script.together:
                     has_work.clear()
                 await context.write(message)
+                if is_full and streams:
+                    await asyncio.sleep(began + self._script.step_seconds - time.monotonic())
 
         stepping = asyncio.create_task(step())
         try:

@@ -23,7 +23,7 @@ class Attempt:
         self._start, self._deliver = start, deliver
         self._session = placement.route.decode.session()
         self.worker_id = self._session.worker_id
-        self._ended = self._answered = False
+        self.ended = self._answered = False
         self._unconfirmed = 0  # closes
         self._confirmed = asyncio.Event()
         self._session.start(start, self._receive)
@@ -38,19 +38,19 @@ class Attempt:
 
     async def confirmed(self) -> None:
         """Wait until the worker has the closed choices' records, where any router finds them."""
-        if self._unconfirmed and not self._ended:
+        if self._unconfirmed and not self.ended:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CONFIRM_SECONDS):
                     await self._confirmed.wait()
 
     def interrupt(self, code: str) -> None:
-        if not self._ended:
+        if not self.ended:
             self.end(finished=False)
             self._deliver(self, pb.Output(failure=pb.Failure(status=503, code=code)))
 
     def end(self, finished: bool) -> None:
-        if not self._ended:
-            self._ended = True
+        if not self.ended:
+            self.ended = True
             self._confirmed.set()
             self._leave_prefill()
             self._session.close(self._start.request, finished)

@@ -49,7 +49,8 @@ class Choice:
         self._detokenizer, self._stops, self._min_tokens = detokenizer, stops, min_tokens
         self._parser = parser
         self._length = 0
-        self._offsets: list[int] = []
+        self._has_stops = bool(stops.strings)
+        self._offsets: list[int] = []  # only to find where a stop string cut the text
         self._given: list[str] = []
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[pb.Logprobs], finish: str) -> Delta:
@@ -67,7 +68,8 @@ class Choice:
                 self.reasoning_tokens += 1
             if stops.stopped:
                 break
-        self._offsets += delta.offsets
+        if self._has_stops:
+            self._offsets += delta.offsets
         if logprobs:
             delta.logprobs += logprobs[: len(delta.tokens)]
         if finish or stops.stopped:
@@ -104,10 +106,14 @@ class Choice:
 
     def _pass(self, text: str) -> str:
         self._length += len(text)
-        return self._stops.add(text) if len(self.tokens) >= self._min_tokens else text
+        may_stop = self._has_stops and len(self.tokens) >= self._min_tokens
+        return self._stops.add(text) if may_stop else text
 
     def _give(self, delta: Delta, text: str) -> None:
         delta.text += text
-        self._given.append(text)
-        if self._parser:
+        if self._has_stops or not self._parser:
+            self._given.append(text)
+        if self._parser and delta.parts:
             append_parts(delta.parts, self._parser.add(text))
+        elif self._parser:
+            delta.parts = self._parser.add(text)

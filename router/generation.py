@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 # A prompt is taken off its worker when its client is this many outputs behind, until it catches up.
 _MOST_UNREAD = 2048
 
+Take = Callable[[Delta], bool]
+
 
 @dataclass(frozen=True)
 class TurnEnd:
@@ -66,10 +68,9 @@ class Generation:
             Run(arrival.id, shared, prompt.start, prompt.choices, partial(self._receive, number))
             for number, prompt in enumerate(prompts)
         ]
-        # Every token passes here, and a bare future is the cheapest way to wait.
         self._inbox: deque[tuple[int, Attempt, pb.Output, float]] = deque()
-        self._loop = asyncio.get_running_loop()
-        self._filled: asyncio.Future[None] = self._loop.create_future()
+        self._waiting: asyncio.Future[list[Delta] | None] | None = None
+        self._take: Take | None = None
         self._begun = False
         self._answered: set[int] = set()
         self._unfinished = sum(len(prompt.choices) for prompt in prompts)
@@ -102,8 +103,12 @@ class Generation:
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for prompt in self.prompts for choice in prompt.choices)
 
-    async def deltas(self) -> list[Delta]:
-        """All that has arrived, or nothing at the end. Raises RequestError if it cannot go on."""
+    async def deltas(self, take: Take | None = None) -> list[Delta] | None:
+        """All that has arrived, or None at the end. Raises RequestError if it cannot go on.
+
+        While this waits, a delta that ends no choice is given to `take` as it arrives, and wakes
+        no task. When `take` returns False, this returns with no delta.
+        """
         if not self._begun:
             await self._begin()
         deltas: list[Delta] = []
@@ -111,8 +116,11 @@ class Generation:
             if not self._inbox:
                 if deltas:
                     return deltas
-                self._filled = self._loop.create_future()
-                await self._filled
+                self._waiting, self._take = asyncio.get_running_loop().create_future(), take
+                if (woken := await self._waiting) is None:
+                    return []
+                deltas = woken
+                continue
             number, attempt, output, at = self._inbox[0]
             is_failure = output.HasField("failure")
             if is_failure and deltas:  # resuming may take long, or fail
@@ -127,7 +135,7 @@ class Generation:
             for run in self._runs:
                 if run.attempt:
                     await run.attempt.confirmed()
-        return deltas
+        return deltas or None
 
     async def _begin(self) -> None:
         self._begun = True
@@ -173,9 +181,17 @@ class Generation:
         return first.placement.explain(self.prompts[0].cached_tokens)
 
     def _receive(self, number: int, attempt: Attempt, output: pb.Output) -> None:
+        if (waiting := self._waiting) and not waiting.done():
+            if self._take and not attempt.ended:  # or else this is its failure
+                try:
+                    delta = self._accept(number, attempt, output, time.monotonic())
+                    if delta and (delta.finish or not self._take(delta)):
+                        waiting.set_result([delta] if delta.finish else None)
+                except Exception as error:  # it fails this request, not all of the worker's
+                    waiting.set_exception(error)
+                return
+            waiting.set_result([])
         self._inbox.append((number, attempt, output, time.monotonic()))
-        if not self._filled.done():
-            self._filled.set_result(None)
         if len(self._inbox) > _MOST_UNREAD:
             attempt.interrupt(PAUSED)
 

@@ -55,10 +55,12 @@ class ChatJob(ChoicesJob):
             message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in reply.calls]
         return self.choice(delta, self._logprobs(delta), message=message)
 
+    def plain_text(self, delta: Delta) -> str:
+        is_plain = len(delta.parts) == 1 and delta.index in self._announced
+        return part.text if is_plain and isinstance(part := delta.parts[0], Content) else ""
+
     def streamed_choices(self, delta: Delta) -> list[Json]:
         """The role, each part and the finish come in a chunk of their own, as OpenAI's do."""
-        if len(delta.parts) == 1 and delta.index in self._announced and not delta.finish:
-            return [self.choice(delta, self._logprobs(delta), delta=_streamed(delta.parts[0]))]
         chunks, empty = [], Delta(delta.index)
         if delta.index not in self._announced:
             self._announced.add(delta.index)

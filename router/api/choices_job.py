@@ -28,10 +28,8 @@ class ChoicesJob(Job):
     def __init__(self, model: Model, body: ChoicesBody, prompts: list[Prompt]) -> None:
         super().__init__(f"{self.id_prefix}-{secrets.token_hex(12)}", prompts, body.stream)
         self.model, self.body = model, body
-        no_usage_yet = {"usage": None} if body.stream_options.include_usage else {}
-        chunk = server_sent_event(self._envelope(self.chunk_object, []) | no_usage_yet)
-        head, _, tail = chunk.rpartition(b"[]")
-        self._chunk = b"%b[%%b]%b" % (head.replace(b"%", b"%%"), tail)  # its choice goes in
+        self._has_token_ids = body.return_token_ids
+        self._frames: dict[int, tuple[bytes, bytes]] = {}  # of each choice's plain chunks
 
     @abstractmethod
     def whole_choice(self, delta: Delta) -> Json: ...
@@ -40,16 +38,16 @@ class ChoicesJob(Job):
     def streamed_choices(self, delta: Delta) -> list[Json]:
         """One entry for each chunk to send."""
 
+    @abstractmethod
+    def plain_text(self, delta: Delta) -> str:
+        """Its text, if that makes one chunk like any other."""
+
     def whole(self, choices: list[Delta], generation: Generation) -> Json:
         body = self._envelope(self.whole_object, [self.whole_choice(delta) for delta in choices])
         return body | {"usage": _usage(generation)}
 
     def events(self, deltas: list[Delta]) -> bytes:
-        events = []
-        for delta in deltas:
-            for choice in self.streamed_choices(delta):
-                events.append(self._chunk % orjson.dumps(choice))
-        return b"".join(events)
+        return b"".join(map(self._events, deltas))
 
     def last_events(self, generation: Generation) -> bytes:
         if not self.body.stream_options.include_usage:
@@ -70,6 +68,22 @@ class ChoicesJob(Job):
         if self.body.return_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
+
+    def _events(self, delta: Delta) -> bytes:
+        """Most chunks differ only in their text, so what surrounds that is written once."""
+        has_more = delta.finish or delta.logprobs or self._has_token_ids
+        text = "" if has_more else self.plain_text(delta)
+        if text and (frame := self._frames.get(delta.index)):
+            return orjson.dumps(text).join(frame)
+        no_usage_yet = {"usage": None} if self.body.stream_options.include_usage else {}
+        events = b"".join(
+            server_sent_event(self._envelope(self.chunk_object, [choice]) | no_usage_yet)
+            for choice in self.streamed_choices(delta)
+        )
+        # A text could also be spelled like one of the keys.
+        if text and len(around := events.split(orjson.dumps(text))) == 2:
+            self._frames[delta.index] = around[0], around[1]
+        return events
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

@@ -81,6 +81,9 @@ class CompletionJob(ChoicesJob):
             logprobs = self._logprobs(tokens, scores, offsets)
         return self.choice(delta, logprobs, text=(prompt_text if echo else "") + delta.text)
 
+    def plain_text(self, delta: Delta) -> str:
+        return delta.text if delta.index in self._echoed else ""
+
     def streamed_choices(self, delta: Delta) -> list[Json]:
         choice = self.whole_choice(delta)
         has_news = choice["text"] or delta.finish or delta.logprobs or self.body.return_token_ids

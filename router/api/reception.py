@@ -14,18 +14,12 @@ from ..metrics import CLIENT_LEFT, COUNTED_PATHS, RouterMetrics
 
 log = logging.getLogger(__name__)
 
-_SCOPE_KEY, _SEND_KEY = "warmturn.arrival", "warmturn.send"
+_SCOPE_KEY = "warmturn.arrival"
 
 
 def arrival_of(scope: Scope) -> Arrival:
     arrival: Arrival = scope[_SCOPE_KEY]
     return arrival
-
-
-def direct_send(scope: Scope) -> Send:
-    """The server's own, for the middle of a body. Each layer in between would cost every token."""
-    send: Send = scope[_SEND_KEY]
-    return send
 
 
 class Reception:
@@ -34,9 +28,9 @@ class Reception:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrival = scope[_SCOPE_KEY] = Arrival(Headers(scope=scope).get("x-request-id", ""))
-        scope[_SEND_KEY], complete = send, False
+        complete = False
 
-        def watch(message: Message) -> Awaitable[None]:
+        def watch(message: Message) -> Awaitable[None]:  # every token passes: not a coroutine
             nonlocal complete
             if message["type"] == "http.response.start":
                 arrival.status = message["status"]

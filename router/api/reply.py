@@ -11,10 +11,11 @@ from ...wire.errors import RequestError
 from ...wire.log_fields import about
 from ..admission import Admission
 from ..choice import Delta
+from ..connection import connection_of
 from ..generation import Generation
 from .errors import error_response, internal_error, json_response
 from .job import Job
-from .reception import arrival_of, direct_send
+from .reception import arrival_of
 
 log = logging.getLogger(__name__)
 
@@ -81,23 +82,32 @@ class Reply(Response):
         headers = _STREAM_HEADERS | _headers(generation)
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
-        self._streaming, send_more = job, direct_send(scope)
-        while deltas:
+        self._streaming, connection = job, connection_of(scope)
+
+        def write(delta: Delta) -> bool:
+            return connection.write_chunk(job.events([delta]))
+
+        while deltas is not None:
             events = (
                 await asyncio.to_thread(job.events, deltas) if job.is_heavy else job.events(deltas)
             )
-            if events:
-                await send_more({"type": "http.response.body", "body": events, "more_body": True})
-            deltas = await generation.deltas()
+            # Even with nothing to write, this waits for a client that is behind.
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+            deltas = await generation.deltas(None if job.is_heavy else write)
         await _end_stream(send, job.last_events(generation))
 
 
 async def _whole(job: Job, generation: Generation, on_served: _Callback) -> Response:
     merged = [Delta(choice.index) for prompt in job.prompts for choice in prompt.choices]
-    while deltas := await generation.deltas():
+
+    def merge(delta: Delta) -> bool:
         on_served()
+        merged[delta.index].merge(delta)
+        return True
+
+    while (deltas := await generation.deltas(merge)) is not None:
         for delta in deltas:
-            merged[delta.index].merge(delta)
+            merge(delta)
 
     def write() -> Response:
         return json_response(job.whole(merged, generation), headers=_headers(generation))

@@ -49,12 +49,9 @@ class Cursor:
             self.position += 1
         return self.text[start : self.position]
 
-    def rest(self, emit: Emit) -> Reading[None]:
-        while True:
-            emit(self._advance_to(len(self.text)))
-            if self.ended:
-                return
-            yield
+    def rest(self) -> str:
+        """All that has arrived."""
+        return self._advance_to(len(self.text))
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[tuple[bool, str]]:
         """Emits the text before a marker. Returns whether one came, and what was not emitted:

@@ -1,4 +1,4 @@
-"""The parts that a reply is split into as it streams."""
+"""The parts that a reply is split into as it streams. Frozen ones would cost each token more."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from .conversation import Call, Message
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reasoning:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Content:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallStart:
     index: int
     id: str
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arguments:
     """More of the latest call's."""
 
@@ -67,8 +67,7 @@ def join_parts(parts: Iterable[Part]) -> Message:
 def append_parts(parts: list[Part], more: Iterable[Part]) -> None:
     """A part that goes on from the one before becomes one with it."""
     for part in more:
-        last = parts[-1] if parts else None
-        if last is None or isinstance(last, CallStart) or type(part) is not type(last):
-            parts.append(part)
-        else:
+        if parts and type(part) is type(last := parts[-1]) and not isinstance(last, CallStart):
             parts[-1] = replace(last, text=last.text + part.text)
+        else:
+            parts.append(part)

@@ -22,6 +22,7 @@ class ReplyParser:
         self._given = Joined()
         self._calls = CallReader(self._cursor, calls, rules, self._parts.append)
         self._reading = self._read()
+        self._is_plain = False  # all that is still to come is content
 
     @property
     def called(self) -> bool:
@@ -29,6 +30,10 @@ class ReplyParser:
         return bool(self._calls.count) and not self._calls.unfinished
 
     def add(self, text: str) -> list[Part]:
+        if self._is_plain:
+            parts: list[Part] = [Content(text)] if text else []
+            self._given.add(parts)
+            return parts
         self._cursor.text += text
         return self._advance()
 
@@ -52,7 +57,8 @@ class ReplyParser:
         if self._rules.allowed:
             yield from self._read_content_and_calls()
         else:
-            yield from self._cursor.rest(self._add_content)
+            self._add_content(self._cursor.rest())
+            self._is_plain = True
 
     def _read_thought(self, thoughts: ThoughtFormat) -> Reading[None]:
         cursor = self._cursor

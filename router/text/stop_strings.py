@@ -6,7 +6,7 @@ from collections.abc import Sequence
 class StopStrings:
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self.stopped = False
-        self._stops, self._keep_stop = stops, keep_stop
+        self.strings, self._keep_stop = stops, keep_stop
         self._firsts = {stop[0] for stop in stops}
         self._held = ""
 
@@ -16,12 +16,12 @@ class StopStrings:
         if self._firsts.isdisjoint(text):
             return text
         # The stop that is complete first wins, so the result is the same however text is split.
-        found = [(start + len(s), start) for s in self._stops if (start := text.find(s)) >= 0]
+        found = [(start + len(s), start) for s in self.strings if (start := text.find(s)) >= 0]
         if found:
             end, start = min(found)
             self.stopped, self._held = True, ""
             return text[: end if self._keep_stop else start]
-        safe = min((possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self.strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 

@@ -141,7 +141,7 @@ def test_a_cache_salt_separates_kv_turn_records_and_stored_responses(api):
     ("path", "field"), [(CHAT, "messages"), ("/v1/responses", "input"), ("/tokenize", "messages")]
 )
 def test_others_are_served_while_a_huge_request_is_prepared(api, folder, path, field):
-    body = {field: [user("wait")], "padding": "a" * (2 << 20)}
+    body = {field: [user(f"wait at {path}")], "padding": "a" * (2 << 20)}  # a new text is tokenized
     with ThreadPoolExecutor(3) as pool, Gate(folder, "tokenizer") as gate:
         held = [pool.submit(api.call, path, body) for _ in range(3)]
         wait_until(gate.reached, "the request to be prepared")

@@ -25,6 +25,8 @@ class Output:
         self._announce = announce
         self._kind = ""  # of the open item
         self._pieces: list[str] = []
+        self._delta_event = ""
+        self._delta_fields: Json = {}  # the same for each of its tokens
 
     def add(self, part: Part) -> None:
         match part:
@@ -38,7 +40,7 @@ class Output:
             case Reasoning() | Content() | Arguments():
                 pass
         self._pieces.append(part.text)
-        self._announce_text("delta", delta=part.text)
+        self._announce(self._delta_event, self._delta_fields | {"delta": part.text})
 
     def finish(self, status: str) -> None:
         # An empty reply is still a turn, which a client must be able to send back.
@@ -52,10 +54,10 @@ class Output:
         item, text = self.items[-1], "".join(self._pieces)
         if self._kind == "function_call":
             item["arguments"] = text
-            self._announce_text("done", name=item["name"], arguments=text)
+            self._announce(*self._text_event("done", name=item["name"], arguments=text))
         else:
             item["content"] = [self._part(text)]
-            self._announce_text("done", text=text)
+            self._announce(*self._text_event("done", text=text))
             self._announce("content_part.done", self._place() | {"part": item["content"][0]})
         item["status"] = status
         self._announce("output_item.done", {"output_index": len(self.items) - 1, "item": item})
@@ -67,6 +69,7 @@ class Output:
         item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         self._kind = kind
         self.items.append(item)
+        self._delta_event, self._delta_fields = self._text_event("delta")
         self._announce("output_item.added", {"output_index": len(self.items) - 1, "item": item})
         if kind != "function_call":
             self._announce("content_part.added", self._place() | {"part": self._part("")})
@@ -79,6 +82,6 @@ class Output:
         place = {"item_id": self.items[-1]["id"], "output_index": len(self.items) - 1}
         return place if self._kind == "function_call" else place | {"content_index": 0}
 
-    def _announce_text(self, stage: str, **fields: Any) -> None:
+    def _text_event(self, stage: str, **fields: Any) -> tuple[str, Json]:
         extra: Json = {"logprobs": []} if self._kind == "message" else {}
-        self._announce(f"{_KINDS[self._kind][1]}.{stage}", self._place() | fields | extra)
+        return f"{_KINDS[self._kind][1]}.{stage}", self._place() | fields | extra
