@@ -20,7 +20,7 @@ from .turns import Turn
 
 log = logging.getLogger(__name__)
 
-# A prompt is taken off its worker when its client is this many outputs behind, until it catches up.
+# A prompt is taken off its worker when its client is this many tokens behind, until it catches up.
 _MOST_UNREAD = 2048
 
 Take = Callable[[Delta], bool]
@@ -69,6 +69,7 @@ class Generation:
             for number, prompt in enumerate(prompts)
         ]
         self._inbox: deque[tuple[int, Attempt, pb.Output, float]] = deque()
+        self._unread = 0  # tokens in it
         self._waiting: asyncio.Future[list[Delta] | None] | None = None
         self._take: Take | None = None
         self._begun = False
@@ -126,6 +127,7 @@ class Generation:
             if is_failure and deltas:  # resuming may take long, or fail
                 return deltas
             self._inbox.popleft()
+            self._unread -= len(output.tokens)
             if not is_failure:
                 if delta := self._accept(number, attempt, output, at):
                     deltas.append(delta)
@@ -192,7 +194,8 @@ class Generation:
                 return
             waiting.set_result([])
         self._inbox.append((number, attempt, output, time.monotonic()))
-        if len(self._inbox) > _MOST_UNREAD:
+        self._unread += len(output.tokens)
+        if self._unread > _MOST_UNREAD:
             attempt.interrupt(PAUSED)
 
     def _on_first_output(self, number: int, attempt: Attempt, output: pb.Output, at: float) -> None:
