@@ -1,7 +1,8 @@
 """Measures Warmturn, and with --peer a running server on the same cores, in alternating rounds.
 
 Flags that are not listed here go to `warmturn serve`. The peer must have the same model at the same
-precision, 32 slots and room for 2,304 tokens in each.
+precision (Q8_0 for `--quantization int8`) and room for 2,304 tokens in a slot. For `decode` it
+needs 32 slots, and should be newly started.
 """
 
 import argparse
@@ -56,7 +57,6 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser("make benchmark", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
-    add("--quantization", choices=["int8"], help="as for serve; the peer then needs Q8_0")
     add("--peer", metavar="URL")
     add("--peer-command", default="", help="how the peer was started, for the record")
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="decode includes prefill-512")
@@ -68,8 +68,6 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     options, flags = parser.parse_known_args()
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if options.quantization:
-        flags.append(f"--quantization={options.quantization}")
     return options, flags
 
 
@@ -89,7 +87,7 @@ def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | 
     settings, checkpoint = engine_settings(flags), Checkpoint.find(options.model)
     dtype = Weights(checkpoint, settings.dtype).dtype
     kv_dtype = getattr(torch, sizing.kv_cache_dtype(settings, str(dtype).removeprefix("torch.")))
-    quantized = options.quantization == "int8"
+    quantized = settings.quantization == "int8"
     demands = Demands(read_spec(checkpoint), 1 if quantized else dtype.itemsize, kv_dtype.itemsize)
     origin = Origin(
         model=options.model,

@@ -34,11 +34,11 @@ def excesses(times: Mapping[int, float]) -> dict[int, float]:
 
 
 def least_times(xs: Sequence[int], step: Callable[[int], float], passes: int) -> dict[int, float]:
-    """Noise only adds time, and comes in bursts, so a point's samples are a whole pass apart."""
+    """Noise only adds time, and comes in bursts, so each pass has a random order."""
     times = dict.fromkeys(xs, float("inf"))
     for number in range(passes + _RETRIES):
         suspects = {x for x, by in excesses(times).items() if by > _SUSPECT}
-        for index, x in enumerate(xs):
+        for index, x in random.sample([*enumerate(xs)], len(xs)):
             if number < passes or suspects.intersection(xs[max(index - 1, 0) : index + 2]):
                 times[x] = min(times[x], step(x))
     return times

@@ -8,7 +8,7 @@ from html import escape
 from warmturn.bench.plots import HEIGHT, WIDTH, Line, draw
 
 from .results import Figure, Results, Sweep
-from .tables import title
+from .tables import title, under
 from .targets import target
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -42,7 +42,7 @@ def _ratios(figures: list[Figure]) -> str:
     for name in dict.fromkeys(title(figure.origin) for figure in figures):
         y += _ROW + 4
         shapes.append(f'<text class="start head" x="8" y="{y}">{escape(name)}</text>')
-        for figure in (figure for figure in figures if title(figure.origin) == name):
+        for figure in under(name, figures):
             y += _ROW
             ratios, wanted = figure.ratios, target(figure) or 1
             median = statistics.median(ratios)
@@ -85,7 +85,7 @@ def _sweeps(sweeps: list[Sweep]) -> str:
         y, colour = HEIGHT + _ROW * index + 10, _COLOURS[index % len(_COLOURS)]
         shapes.append(f'<path d="M62 {y - 4}h20" stroke="{colour}" stroke-width="2"/>')
         shapes.append(f'<text class="start" x="88" y="{y}">{escape(name)}</text>')
-    return _svg(2 * WIDTH, HEIGHT + _ROW * len(names) + 4, shapes)
+    return _svg(2 * WIDTH + 10, HEIGHT + _ROW * len(names) + 4, shapes)
 
 
 def _svg(width: int, height: int, shapes: list[str]) -> str:

@@ -14,6 +14,12 @@ def title(origin: Origin) -> str:
     return ", ".join(filter(None, (name, origin.weights, origin.note)))
 
 
+def under(name: str, figures: Iterable[Figure]) -> list[Figure]:
+    """Those with this title. Prefill goes first, whenever it was measured."""
+    chosen = (figure for figure in figures if title(figure.origin) == name)
+    return sorted(chosen, key=lambda figure: not figure.work.startswith("Prefill"))
+
+
 def markdown(results: Results) -> str:
     return "\n\n".join(_blocks(results))
 
@@ -25,7 +31,7 @@ def _blocks(results: Results) -> Iterator[str]:
         yield f"### {name}"
         commands = (c for o in origins if title(o) == name for c in (o.peer_command, o.command))
         yield "\n".join(f"    {command}" for command in dict.fromkeys(commands) if command)
-        figures = [figure for figure in results.figures if title(figure.origin) == name]
+        figures = under(name, results.figures)
         if rows := [[*_row(f), *_shares(f)] for f in figures if f.against == "peer"]:
             limits = ("Of bandwidth", "Of fp32 FMA")
             yield _table(("Work", "Warmturn", "Peer", "Speed ratio", "Target", *limits), rows)
