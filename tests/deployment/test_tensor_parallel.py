@@ -71,11 +71,12 @@ def test_a_life_with_followers(worker, router, pools, expected):
             assert api.total("preemptions") > 0 == api.total("pulls_failed")
 
             # Pages that a stopped follower may yet write to are not given to anyone else.
+            # The prompt takes one step, so that all its pages come in one pull.
             follower_of(decode).suspend()
-            with api.abandoned(random_tokens(50, seed=2), max_tokens=12):
-                wait_until(lambda: api.workers("decode")[0]["kv"]["held"] == 64, "the pull")
+            with api.abandoned(random_tokens(49, seed=2), max_tokens=12):
+                wait_until(lambda: api.workers("decode")[0]["kv"]["held"] == 48, "the pull")
             wait_until(lambda: api.kv("held", "prefill") == 0, "the lease to end")
-            assert api.workers("decode")[0]["kv"]["held"] == 64
+            assert api.workers("decode")[0]["kv"]["held"] == 48
             follower_of(decode).resume()
             api.wait_idle()
 
