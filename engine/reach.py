@@ -19,7 +19,7 @@ from .step import Result
 if TYPE_CHECKING:
     from ..wire import worker_pb2 as pb
 
-# A burst's tokens reach the client together, so it must be too short to see.
+# A burst's tokens reach the client together, so it lasts about this long.
 BURST_SECONDS = 0.03
 _MOST_STEPS = 8
 
@@ -45,7 +45,7 @@ class Reach:
             self._guess(flight, request, guesses)
         if not flight.extended and len(streams) == len(plan.chunks) and not plan.copies:
             fitting = BURST_SECONDS / (step_seconds(self._costs, work) or BURST_SECONDS)
-            if (steps := min(int(fitting), _MOST_STEPS)) > 1:
+            if (steps := min(round(fitting), _MOST_STEPS)) > 1:
                 plan.steps = 1 + min([self._make_room(flight, r, steps - 1) for r in streams])
 
     def settle(self, flight: Flight, results: list[Result]) -> None:

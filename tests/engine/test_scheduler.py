@@ -49,7 +49,7 @@ def timed(budget_tokens, max_step_tokens=512):
 def quick(max_step_tokens=512):
     """A burst has five steps."""
     return pb.Costs(
-        step=[reach.BURST_SECONDS / 5.5, 0, 0, 0, 0, 0],
+        step=[reach.BURST_SECONDS / 5, 0, 0, 0, 0, 0],
         step_budget=1,
         max_step_tokens=max_step_tokens,
     )
