@@ -36,7 +36,7 @@ async def placement(subject: Subject) -> None:
         "First turn: hashing, ms",
         "Later turn: hashing, ms",
     )
-    for prefill in (0, 64, 128):
+    for prefill in (0, 128):
         script, settings = _fleet(subject, prefill), RouterSettings()
         with scripted_workers(script) as addresses:
             cluster = Cluster(addresses, script.config_digest, settings, 0)
@@ -82,7 +82,7 @@ async def fleet(subject: Subject) -> None:
         shares = []
         for _ in range(5):
             began, cpu = time.perf_counter(), running.cpu_seconds()
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.3)
             shares.append(100 * (running.cpu_seconds() - cpu) / (time.perf_counter() - began))
         heading("64 + 192 workers", "Memory, MB", "Following them, % of a core")
         memory = psutil.Process(running.pid).memory_info().rss / 1e6

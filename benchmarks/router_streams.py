@@ -27,7 +27,7 @@ _CASES = {
     "completions": (COMPLETIONS, {}),
     "responses": (RESPONSES, {}),
 }
-_WINDOWS, _WINDOW_SECONDS = 5, 0.5
+_WINDOWS, _WINDOW_SECONDS = 5, 0.3
 _GENERATED = b"\nwarmturn_generation_tokens_total "
 
 

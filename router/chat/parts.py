@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import cast
 
 from .conversation import Call, Message
 
@@ -67,7 +68,7 @@ def join_parts(parts: Iterable[Part]) -> Message:
 def append_parts(parts: list[Part], more: Iterable[Part]) -> None:
     """A part that goes on from the one before becomes one with it."""
     for part in more:
-        if parts and type(part) is type(last := parts[-1]) and not isinstance(last, CallStart):
-            parts[-1] = replace(last, text=last.text + part.text)
+        if parts and type(part) is type(parts[-1]) and not isinstance(part, CallStart):
+            parts[-1] = replace(part, text=cast(Content, parts[-1]).text + part.text)
         else:
             parts.append(part)
