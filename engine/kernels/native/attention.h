@@ -138,13 +138,15 @@ struct Attention {
     const AttentionTask& next = all.tasks[std::min<int64_t>(index + 1, all.tasks.size() - 1)];
     const int64_t dim = a.cache.head_dim, size = Partial::size(value_dim);
     static thread_local std::vector<float> storage;
-    float* own = scratch(storage, kTaskQueries * (2 * size + dim));
-    float *merged = own + kTaskQueries * size, *scaled = merged + kTaskQueries * size;
+    float* own = scratch(storage, kTaskQueries * (2 * size + dim) + dim);
+    float *merged = own + kTaskQueries * size, *tiles = merged + kTaskQueries * size;
+    float* plain = tiles + kTaskQueries * dim;
     Query queries[kTaskQueries];
-    for (int64_t q = 0; q < task.count; ++q, scaled += dim) {
+    for (int64_t q = 0; q < task.count; ++q) {
       const int64_t row = row_of(task, q), head = head_of(task, q);
-      copy_query(scaled, row, head);
-      for (int64_t i = 0; i < dim; ++i) scaled[i] *= float(a.scale);
+      float* scaled = tiles + q / kQueryTile * kQueryTile * dim + q % kQueryTile;
+      copy_query(plain, row, head);
+      for (int64_t i = 0; i < dim; ++i) scaled[i * kQueryTile] = plain[i] * float(a.scale);
       const Partial to = task.segment < 0 ? Partial{merged + q * size} : partial(row, head, task.segment);
       queries[q] = {scaled, a.batch.positions[row], to};
     }

@@ -18,12 +18,13 @@ class Lookahead {
 
   struct Cursor {
     const char* const* pages;
-    uint64_t line, step;
+    uint64_t place, step;  // 8 to a line, which makes the arithmetic below nearly free
 
     template <int Bytes>
     INLINE void fetch() {
-      UNROLL for (int i = 0; i < Bytes; i += 64, line += step) {
-        __builtin_prefetch(pages[line % kRuns] + line / kRuns * 64, 0, 2);
+      UNROLL for (int i = 0; i < Bytes; i += 64, place += step) {
+        const char* page = read<const char*>(reinterpret_cast<const char*>(pages) + place % (8 * kRuns));
+        __builtin_prefetch(page + place * (8 / kRuns), 0, 2);
       }
     }
   };
@@ -36,7 +37,7 @@ class Lookahead {
   template <int Bytes>
   INLINE Cursor take(int64_t rounds) {
     if (first_ == kSegmentPages) return {pages, 0, 0};
-    const Cursor cursor{pages + first_, line_, 1};
+    const Cursor cursor{pages + first_, 8 * line_, 8};
     line_ += rounds * divide_up(Bytes, 64);
     if (line_ >= lines_) line_ = 0, first_ += kRuns;
     return cursor;
@@ -80,7 +81,7 @@ struct Partial {
 };
 
 struct Query {
-  const float* scaled;  // follows that of the query before it
+  const float* scaled;  // those of a tile are interleaved
   int64_t position;
   Partial out;
 };
@@ -116,10 +117,10 @@ INLINE void score(float (*scores)[kSegment], const float* queries, Segment<Eleme
     auto next = segment.next.template take<kBytes>(dim);
     int64_t offset = dim * kPageTokens + (kTokens < kPageTokens ? first % kPageTokens : 0);
     Floats sums[Queries][kVectors] = {};
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < dim; ++i, offset += kPageTokens) {
+    for (int64_t i = 0; i < dim; ++i, offset += kPageTokens) {
       next.template fetch<kBytes>();
       add_products(
-          sums, [&](int q) { return queries[q * dim + i]; },
+          sums, [&](int q) { return queries[i * kQueryTile + q]; },
           [&](int v) {
             return load(pages[v * kLanes / kPageTokens] + offset + v * kLanes % kPageTokens);
           });
@@ -132,17 +133,18 @@ INLINE void score(float (*scores)[kSegment], const float* queries, Segment<Eleme
 
 // Turns scores into weights. Those past `visible` are of later tokens or of stale bytes.
 INLINE void weigh(float* scores, const Partial& out, int64_t visible, int64_t keys) {
-  const int64_t end = round_up(keys, 2 * kLanes);
+  const int64_t end = round_up(keys, 4 * kLanes);
   std::fill(scores + visible, scores + end, -INFINITY);
   Floats even = splat(-INFINITY), odd = even, total{};
   for (int64_t i = 0; i < end; i += 2 * kLanes) {
     even = larger(even, load(scores + i)), odd = larger(odd, load(scores + i + kLanes));
   }
   const float peak = out.peak() = largest(larger(even, odd));
-  for (int64_t i = 0; i < end; i += kLanes) {
-    const Floats weights = exponential(load(scores + i) - peak);
-    total += weights;
-    store(scores + i, weights);
+  for (int64_t i = 0; i < end; i += 4 * kLanes) {
+    Floats weights[4];
+    UNROLL for (int v = 0; v < 4; ++v) weights[v] = load(scores + i + v * kLanes) - peak;
+    exponentiate(weights);
+    UNROLL for (int v = 0; v < 4; ++v) store(scores + i + v * kLanes, weights[v]), total += weights[v];
   }
   out.total() = sum(total);
 }

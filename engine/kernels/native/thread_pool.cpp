@@ -7,6 +7,11 @@
 #include <thread>
 #include <vector>
 
+#if defined(__linux__)
+#include <pthread.h>
+#include <sched.h>
+#endif
+
 namespace warmturn {
 namespace {
 
@@ -28,6 +33,7 @@ struct Pool {
   alignas(128) std::atomic<bool> awake{false};
   std::atomic<int> running{1};                // threads from this number on sleep
   Cores cores;
+  int callers_cpu = -1;
   bool stopping = false;
   std::mutex mutex;
   std::condition_variable wake;
@@ -69,6 +75,22 @@ bool may_run(int thread) {
          thread < pool.running.load(std::memory_order_relaxed);
 }
 
+// Some systems wake a thread on its waker's core, to let the others idle, and move it only after
+// many milliseconds. So the helpers may run anywhere that the caller may, except where it is.
+void keep_helpers_away() {
+#if defined(__linux__)
+  const int here = sched_getcpu();
+  if (here == pool.callers_cpu || here < 0) return;
+  pool.callers_cpu = here;
+  cpu_set_t others;
+  if (sched_getaffinity(0, sizeof others, &others) != 0) return;
+  if (CPU_COUNT(&others) > 1) CPU_CLR(here, &others);
+  for (auto& helper : pool.helpers) {
+    pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
+  }
+#endif
+}
+
 void wake_helpers() {
   { std::lock_guard<std::mutex> lock(pool.mutex); }  // none is between its check and its sleep
   pool.wake.notify_all();
@@ -79,6 +101,7 @@ int claim_cores() {
   const int before = pool.running.load(std::memory_order_relaxed);
   const int granted = pool.cores.claim(pool.threads);
   if (granted != before) pool.running.store(granted);
+  if (granted > 1) keep_helpers_away();
   if (granted > before) wake_helpers();
   return granted;
 }
@@ -131,6 +154,7 @@ void set_threads(int count) {
   for (auto& helper : pool.helpers) helper.join();
   pool.helpers.clear();
   pool.stopping = false;
+  pool.callers_cpu = -1;
   pool.threads = std::clamp(count, 1, kMaxThreads);
   for (int thread = 1; thread < pool.threads; ++thread) pool.helpers.emplace_back(help, thread);
 }

@@ -96,11 +96,14 @@ INLINE Floats load(const Byte* address) {
 // A tile's sums fill the registers, and only assembly keeps the compiler from moving and spilling them.
 #if LANES > 4
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Floats own = sum;  // an operand that is in an array keeps the whole array in memory
+  asm("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
 }
 INLINE void accumulate(Ints& sum, Ints a, Ints b) {
-  Ints products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+  Ints own = sum, products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(own), "=&v"(products) : "v"(a), "v"(b));
+  sum = own;
 }
 #else
 INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = multiply_add(a, b, sum); }
@@ -192,18 +195,30 @@ INLINE void narrow(Byte* to, float x) {
 
 // e^x to fp32 rounding for x up to 80. Below -60 it is exactly 0, which masks rely on and which
 // keeps slow subnormals out of later products.
-INLINE Floats exponential(Floats x) {
+// It takes several vectors at once, as each alone is one long chain of dependent operations.
+template <int Count>
+INLINE void exponentiate(Floats (&x)[Count]) {
   const Floats rounder = splat(0x1.8p23f);
-  const Floats bounded = larger(splat(-61.0f), x);
-  const Floats shifted = multiply_add(bounded, splat(1.44269504f), rounder);
-  const Floats power = shifted - rounder;
-  Floats rest = multiply_add(power, splat(-0.693359375f), bounded);  // ln 2, in two parts
-  rest = multiply_add(power, splat(2.12194440e-4f), rest);
-  Floats series = splat(1.0f / 5040);
-  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = multiply_add(series, rest, splat(term));
+  Floats rest[Count], series[Count];
+  UNROLL for (int i = 0; i < Count; ++i) {
+    const Floats bounded = larger(splat(-61.0f), x[i]);
+    const Floats shifted = multiply_add(bounded, splat(1.44269504f), rounder);
+    const Floats power = shifted - rounder;
+    rest[i] = multiply_add(power, splat(-0.693359375f), bounded);  // ln 2, in two parts
+    rest[i] = multiply_add(power, splat(2.12194440e-4f), rest[i]);
+    x[i] = select(x[i] < -60.0f, Floats{}, Floats((Words(shifted) + 127) << 23));
+    series[i] = splat(1.0f / 5040);
   }
-  return select(x < -60.0f, Floats{}, series * Floats((Words(shifted) + 127) << 23));
+  UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    UNROLL for (int i = 0; i < Count; ++i) series[i] = multiply_add(series[i], rest[i], splat(term));
+  }
+  UNROLL for (int i = 0; i < Count; ++i) x[i] *= series[i];
+}
+
+INLINE Floats exponential(Floats x) {
+  Floats one[] = {x};
+  exponentiate(one);
+  return one[0];
 }
 
 INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
