@@ -1,4 +1,4 @@
-"""Perplexity with each type of KV, on the language reference that ships with Python."""
+"""Perplexity with int8 weights and each type of KV, on the language reference that ships with Python."""
 
 import argparse
 import json
@@ -25,13 +25,15 @@ def logprobs(server: Server, windows: int, length: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--types", nargs="+", default=["float32", "float16", "fp8"])
+    kinds = ["float32", "float16", "fp8", "int8"]
+    parser.add_argument("--types", nargs="+", default=kinds, help="of KV, or int8 for the weights")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=1024)
     options = parser.parse_args()
     first: list[float] = []
     for kind in options.types:
-        with serve(options.model, "--prefill=0", f"--kv-cache-dtype={kind}") as server:
+        flag = "--quantization" if kind == "int8" else "--kv-cache-dtype"
+        with serve(options.model, "--prefill=0", f"{flag}={kind}") as server:
             values = logprobs(server, options.windows, options.length)
         first = first or values
         change = statistics.mean(abs(a - b) for a, b in zip(first, values, strict=True))

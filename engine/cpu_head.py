@@ -21,17 +21,17 @@ class CpuHead:
         self._model, self._kernels = model, kernels
         self._logits = torch.empty(LOGIT_ROWS, model.spec.vocabulary)
         self._tokens = array("i", [0] * LOGIT_ROWS)
-        self._temperatures = array("f", [0] * LOGIT_ROWS)
+        self._rules = array("f", sampler.GREEDY * LOGIT_ROWS)
         self._shares = array("d", [0] * LOGIT_ROWS)
 
     def pick(self, states: torch.Tensor) -> None:
         """The kernel calls for up to LOGIT_ROWS rows. They overwrite `states`."""
-        tokens, temperatures, shares = (
-            torch.from_numpy(np.asarray(values))[: len(states)]
-            for values in (self._tokens, self._temperatures, self._shares)
+        tokens, rules, shares = (
+            torch.from_numpy(np.asarray(values)).view(LOGIT_ROWS, -1).squeeze(1)[: len(states)]
+            for values in (self._tokens, self._rules, self._shares)
         )
         self._model.logits(logits := self._logits[: len(states)], states)
-        self._kernels.pick(tokens, logits, temperatures, shares)
+        self._kernels.pick(tokens, logits, rules, shares)
 
     def run(
         self, program: Program, wanted: Sequence[Wanted], chunks: list[Chunk], results: list[Result]
@@ -55,12 +55,12 @@ class CpuHead:
 
     def _ask(self, row: int, draw: Draw | None, wanted: Wanted) -> bool:
         """Returns whether the kernel can make this row's draw."""
-        temperature = sampler.plain_temperature(draw) if draw and wanted.target is None else None
-        self._temperatures[row] = temperature or 0
-        if draw and temperature:
+        rule = sampler.plain_rule(draw) if draw and wanted.target is None else None
+        self._rules[4 * row : 4 * row + 4] = array("f", rule or sampler.GREEDY)
+        if draw and rule and rule is not sampler.GREEDY:
             position = len(draw.generated) + wanted.guessed
             self._shares[row] = sampler.uniform(draw.sampling.seed, draw.choice, position)
-        return temperature is not None
+        return rule is not None
 
     def _draw(self, row: int, draw: Draw, plain: bool, result: Result) -> None:
         if plain:

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 Floats = NDArray[np.float32]
 Tokens = NDArray[np.intp]
+Rule = tuple[float, float, float, float]  # as `Kernels.pick` takes it
 
+GREEDY: Rule = (0, 0, 1, 0)
 GREEDY_BELOW = 1e-5
 LOWEST = np.finfo(np.float32).min
 # A running sum over a whole vocabulary is slow, so a draw finds its block first.
@@ -59,8 +61,8 @@ def sample(logits: Floats, draw: Draw) -> int:
     return token
 
 
-def plain_temperature(draw: Draw) -> float | None:
-    """The temperature of a draw that depends on no other setting, or 0 if it is greedy.
+def plain_rule(draw: Draw) -> Rule | None:
+    """The rule of a draw that depends on no other setting.
 
     It is the same at every position, since `Kernels.pick` rounds differently from `sample`.
     """
@@ -72,9 +74,8 @@ def plain_temperature(draw: Draw) -> float | None:
     if penalized or held_back or sampling.repetition_penalty != 1:
         return None
     if sampling.temperature < GREEDY_BELOW:
-        return 0.0
-    truncated = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
-    return None if truncated else sampling.temperature
+        return GREEDY
+    return sampling.temperature, max(sampling.top_k, 0), sampling.top_p, sampling.min_p
 
 
 def allowed_tokens(constraint: Constraint, vocabulary: int) -> NDArray[np.bool_]:

@@ -175,10 +175,10 @@ class CpuKernels(Kernels):
         self,
         tokens: torch.Tensor,
         logits: torch.Tensor,
-        temperatures: torch.Tensor,
+        rules: torch.Tensor,
         shares: torch.Tensor,
     ) -> None:
-        self.emit("pick", tokens, logits, temperatures, shares, *logits.shape)
+        self.emit("pick", tokens, logits, rules, shares, *logits.shape)
 
     def _pack(
         self,

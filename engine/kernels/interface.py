@@ -266,15 +266,25 @@ class Kernels(ABC):
         self,
         tokens: torch.Tensor,
         logits: torch.Tensor,
-        temperatures: torch.Tensor,
+        rules: torch.Tensor,
         shares: torch.Tensor,
     ) -> None:
         """The int32 token in which each row's fp64 share of exp(logits / temperature) falls.
 
-        At temperature 0 it is the first of the best, and -1 if the largest logit is not finite.
+        A rule is (temperature, top_k, top_p, min_p) in fp32. With top_k or top_p the tokens are
+        taken best first, and otherwise by id. At temperature 0 it is the first of the best, and -1
+        if the largest logit is not finite.
         """
-        peaks, best = logits.max(1)
-        exponents = (logits - peaks[:, None]) / temperatures[:, None]
-        sums = (exponents.exp() * (exponents >= LOWEST_EXPONENT)).cumsum(1, dtype=torch.float64)
-        drawn = (sums <= shares[:, None] * sums[:, -1:]).sum(1)
-        tokens.copy_(drawn.where(temperatures > 0, best).where(peaks.isfinite(), -1))
+        for row, (temperature, top_k, top_p, min_p) in enumerate(rules.tolist()):
+            peak, best = logits[row].max(0)
+            if not peak.isfinite() or temperature == 0:
+                tokens[row] = best if peak.isfinite() else -1
+                continue
+            order = torch.arange(logits.shape[1])
+            if 0 < top_k < len(order) or top_p < 1:
+                order = logits[row].argsort(descending=True, stable=True)[: int(top_k) or None]
+            exponents = (logits[row, order] - peak) / temperature
+            weights = (exponents.exp() * (exponents >= LOWEST_EXPONENT)).double()
+            kept = (weights.cumsum(0) - weights < top_p * weights.sum()) | (order == best)
+            sums = (weights * (kept & (weights >= min_p))).cumsum(0)
+            tokens[row] = order[(sums <= shares[row] * sums[-1]).sum()]

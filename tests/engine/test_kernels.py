@@ -208,14 +208,16 @@ def test_pick(cpu, width):
     generator = torch.Generator().manual_seed(width)
     logits = torch.randn(100, width, generator=generator) * 3
     shares = torch.rand(100, dtype=torch.float64, generator=generator)
-    temperatures = torch.tensor([1, 0.05, 2, 0, 2e-5]).repeat(20)
+    choices = [[1, 0.05, 2, 0, 2e-5], [0, 0, 1, 3, 40, 0, 5000], [1, 0.9, 1e-9], [0, 0, 0.1, 1]]
+    rules = torch.tensor([[values[row % len(values)] for values in choices] for row in range(100)])
+    logits[50:] = logits[50:].round()  # ties
     logits[0, -1], logits[3, width // 2] = torch.nan, torch.inf
     logits[5:7], shares[5], shares[6] = -torch.inf, 0, 1 - 2**-53
     logits[5:7, width // 2] = 0
 
     def picked(kernels):
         tokens = torch.empty(100, dtype=torch.int32)
-        run(kernels, "pick", tokens, logits, temperatures, shares)
+        run(kernels, "pick", tokens, logits, rules, shares)
         assert tokens[[0, 3, 5, 6]].tolist() == [-1, -1, width // 2, width // 2]
         return tokens.float()
 

@@ -61,22 +61,23 @@ def test_a_draw_is_the_inverse_of_the_cumulative_distribution_across_blocks():
 
 
 @pytest.mark.parametrize("temperature", [0, 2e-5, 0.4, 1, 2])
-def test_the_kernel_makes_the_same_plain_draws(temperature):
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"top_k": 3}, {"top_p": 0.9}, {"min_p": 0.1}, {"top_k": 40, "top_p": 0.8, "min_p": 0.05}],
+)
+def test_the_kernel_makes_the_same_plain_draws(temperature, limits):
     logits = torch.randn(200, 1000, generator=torch.Generator().manual_seed(1)) * 2
-    draws = [draw(temperature=temperature, seed=seed) for seed in range(200)]
-    temperatures = torch.tensor([sampler.plain_temperature(each) for each in draws])
+    draws = [draw(temperature=temperature, seed=seed, **limits) for seed in range(200)]
+    rules = torch.tensor([sampler.plain_rule(each) for each in draws], dtype=torch.float32)
     shares = torch.tensor([sampler.uniform(seed, 0, 0) for seed in range(200)], dtype=torch.float64)
     tokens, kernels = torch.empty(200, dtype=torch.int32), CpuKernels(1)
-    kernels.record(lambda: kernels.pick(tokens, logits, temperatures, shares))()
+    kernels.record(lambda: kernels.pick(tokens, logits, rules, shares))()
     assert tokens.tolist() == list(map(sampler.sample, logits.numpy(), draws))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"top_k": 5},
-        {"top_p": 0.9},
-        {"min_p": 0.1},
         {"repetition_penalty": 0.9},
         {"frequency_penalty": -1},
         {"presence_penalty": 1},
@@ -85,7 +86,7 @@ def test_the_kernel_makes_the_same_plain_draws(temperature):
     ],
 )
 def test_no_other_setting_is_taken_for_a_plain_draw(settings):
-    assert sampler.plain_temperature(draw(temperature=1, **settings)) is None
+    assert sampler.plain_rule(draw(temperature=1, **settings)) is None
 
 
 def test_randomness_depends_on_seed_choice_and_position():

@@ -135,9 +135,14 @@ struct Experts {
   double scale;
 };
 
+struct DrawRule {
+  float temperature, top_k, top_p, min_p;
+};
+
 struct Pick {
   int32_t* tokens;
-  const float *logits, *temperatures;
+  const float* logits;
+  const DrawRule* rules;
   const double* shares;
   int64_t rows, width;
 };
