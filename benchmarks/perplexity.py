@@ -1,4 +1,4 @@
-"""Perplexity with int8 weights and each type of KV, on the language reference that ships with Python."""
+"""Perplexity with int8 weights and each type of KV, on Python's own language reference."""
 
 import argparse
 import json
