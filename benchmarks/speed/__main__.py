@@ -13,7 +13,7 @@ import itertools
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
 from pathlib import Path
 from typing import get_args
@@ -42,7 +42,7 @@ from .streams import complete
 from .tables import markdown
 
 # In the order that they run. Decode is first, since a new peer puts its prompts in adjacent slots.
-_SERVED = {
+_SERVED: dict[str, Callable[[parts.Rig], Iterator[Figure]]] = {
     "decode": parts.decode,
     "prefill-512": parts.prefill_short,
     "prefill-2048": parts.prefill_long,
@@ -59,7 +59,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     add("--model", default=DEFAULT_MODEL)
     add("--peer", metavar="URL")
     add("--peer-command", default="", help="how the peer was started, for the record")
-    add("--parts", nargs="+", choices=_PARTS, default=_PARTS, help="decode includes prefill-512")
+    add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     add("--rounds", type=int, default=3)
     add("--tool-choice", choices=get_args(ToolChoice), default="named", help="as in the bench")
     add("--note", default="", help="keeps this run's figures apart from the model's others")
@@ -98,7 +98,9 @@ def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | 
         date=date.today().isoformat(),
     )
     threads = settings.threads or limits.usable_cores()
-    chosen = set(options.parts) - ({"prefill-512"} if "decode" in options.parts else set())
+    chosen = {name: part for name, part in _SERVED.items() if name in options.parts}
+    if "decode" in chosen and chosen.pop("prefill-512", None):
+        chosen["decode"] = functools.partial(parts.decode, with_prefill=True)
     with contextlib.ExitStack() as servers:
 
         def warmed(url: str) -> str:
@@ -119,10 +121,9 @@ def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | 
         )
         if peer:
             warmed(peer)
-        for name, part in _SERVED.items():
-            if name in chosen:
-                yield from part(rig)
-    if "sweep" in chosen:
+        for part in chosen.values():
+            yield from part(rig)
+    if "sweep" in options.parts:
         yield from cliffs.sweep(origin, settings, options.rounds)
 
 

@@ -47,7 +47,7 @@ def least_times(xs: Sequence[int], step: Callable[[int], float], passes: int) ->
 def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Sweep]:
     pool_tokens = (_MOST_STREAMS + 1) * CONTEXT
     engine = load_engine(CommonSettings(origin.model), replace(settings, kv_tokens=pool_tokens))
-    runner, sampling = engine.runner, pb.Sampling(**SAMPLING)
+    runner, sampling = engine.runner, pb.Sampling(**SAMPLING, repetition_penalty=1)
     # Unwritten pages would all be the system's one page of zeros, which stays in cache.
     runner.cache[:] = torch.randn(runner.cache.shape[1:]).to(runner.cache)
 

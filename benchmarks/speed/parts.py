@@ -90,11 +90,16 @@ def interleave(
     return values
 
 
-def decode(rig: Rig) -> Iterator[Figure]:
-    """The prompts are computed once, one at a time, which also measures prefill at their length."""
+def decode(rig: Rig, with_prefill: bool = False) -> Iterator[Figure]:
+    """The prompts are computed once, one at a time, which also measures prefill at their length.
+
+    That figure is kept only if it was asked for: a peer's best settings for the two may differ.
+    """
     prompts = rig.prompts(max(DECODE_TOKENS), CONTEXT)
     starts = range(0, len(prompts), _PROMPTS_A_ROUND)
-    yield _prefill(rig, [prompts[start : start + _PROMPTS_A_ROUND] for start in starts])
+    prefill = _prefill(rig, [prompts[start : start + _PROMPTS_A_ROUND] for start in starts])
+    if with_prefill:
+        yield prefill
     for streams, tokens in DECODE_TOKENS.items():
         demand = rig.demands.decode(streams, CONTEXT + tokens / 2)
         jobs = [(prompts[:streams], tokens)] * rig.rounds

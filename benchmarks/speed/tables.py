@@ -62,7 +62,8 @@ def _row(figure: Figure) -> list[str]:
 
 
 def _shares(figure: Figure) -> list[str]:
-    both = (figure.bandwidth_shares, figure.arithmetic_shares)
+    floats = figure.origin.weights != "int8"  # integer products have another limit
+    both = (figure.bandwidth_shares, figure.arithmetic_shares if floats else [])
     return [f"{statistics.median(shares):.0%}" if shares else "" for shares in both]
 
 
