@@ -13,12 +13,13 @@ from ...chat.turn import Turn
 from ...choice import Choice, Delta
 from ...generation import Generation, Prompt, TurnEnd
 from ...model import Model
-from ..job import Job, Json, server_sent_event
+from ..job import Job, Json
 from ..messages import template_variables
 from ..schemas import invalid
 from ..tools import read_format, read_rules, read_tools
 from ..turn_prompt import turn_prompt
 from .body import ResponsesBody
+from .events import Events
 from .items import read_items
 from .output import Output
 from .stored import ResponseRecord, load_response
@@ -34,11 +35,10 @@ class ResponseJob(Job):
         self._body, self._turn = body, turn
         self._record = ResponseRecord(self.id, body.cache_salt, carried if body.store else ())
         self._stored = body.store
-        self._output = Output(self._announce)
-        self._unsent: list[bytes] = []
-        self._sequence = 0
-        for event in ("created", "in_progress"):
-            self._announce(event, {"response": self._response("in_progress")})
+        self._events = Events(wanted=body.stream)
+        self._output = Output(self._events)
+        for event in ("created", "in_progress") if body.stream else ():
+            self._events.announce(event, {"response": self._response("in_progress")})
 
     @classmethod
     async def create(
@@ -81,19 +81,19 @@ class ResponseJob(Job):
         for delta in deltas:
             for part in delta.parts:
                 self._output.add(part)
-        return self._take_unsent()
+        return self._events.take()
 
     def last_events(self, generation: Generation) -> bytes:
         response = self._finish(generation)
-        self._announce(response["status"], {"response": response})
-        return self._take_unsent()
+        self._events.announce(response["status"], {"response": response})
+        return self._events.take()
 
     def failure_events(self, error: RequestError) -> bytes:
         self._stored = False
         self._output.close("incomplete")
         failure = {"error": {"code": "server_error", "message": error.message}}
-        self._announce("failed", {"response": self._response("failed") | failure})
-        return self._take_unsent()
+        self._events.announce("failed", {"response": self._response("failed") | failure})
+        return self._events.take()
 
     def _end_turn(self, choice: Choice) -> TurnEnd:
         end = self._turn.end(choice)
@@ -157,15 +157,3 @@ class ResponseJob(Job):
             "truncation": body.truncation,
             "metadata": body.metadata,
         }
-
-    def _announce(self, event: str, fields: Json) -> None:
-        """Written out at once, since the items in an event change afterwards."""
-        if self.stream:
-            kind = f"response.{event}"
-            data = server_sent_event({"type": kind, "sequence_number": self._sequence, **fields})
-            self._unsent.append(f"event: {kind}\n".encode() + data)
-            self._sequence += 1
-
-    def _take_unsent(self) -> bytes:
-        unsent, self._unsent = self._unsent, []
-        return b"".join(unsent)

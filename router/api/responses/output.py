@@ -1,13 +1,11 @@
 """Builds a response's output items from a reply's parts, with the events that announce them."""
 
 import secrets
-from collections.abc import Callable
 from typing import Any
 
-from ...chat.parts import Arguments, CallStart, Content, Part, Reasoning
+from ...chat.parts import CallStart, Content, Part, Reasoning
 from ..job import Json
-
-Announce = Callable[[str, Json], None]
+from .events import Events, Frame, delta_frame
 
 # For each type of item: the prefix of its id, and the name of the events that carry its text.
 _KINDS = {
@@ -20,27 +18,24 @@ _KINDS = {
 class Output:
     """Items come one after another, so only the last can be open."""
 
-    def __init__(self, announce: Announce) -> None:
+    def __init__(self, events: Events) -> None:
         self.items: list[Json] = []
-        self._announce = announce
+        self._events, self._announce = events, events.announce
         self._kind = ""  # of the open item
         self._pieces: list[str] = []
-        self._delta_event = ""
-        self._delta_fields: Json = {}  # the same for each of its tokens
+        self._frame: Frame = b"", b""  # the same for each of its tokens
 
     def add(self, part: Part) -> None:
-        match part:
-            case CallStart(_, call_id, name):
-                self._open("function_call", call_id=call_id, name=name, arguments="")
-                return
-            case Reasoning() if self._kind != "reasoning":
-                self._open("reasoning", summary=[], content=[])
-            case Content() if self._kind != "message":
+        if isinstance(part, Content):
+            if self._kind != "message":
                 self._open("message", role="assistant", content=[])
-            case Reasoning() | Content() | Arguments():
-                pass
+        elif isinstance(part, CallStart):
+            self._open("function_call", call_id=part.id, name=part.name, arguments="")
+            return
+        elif isinstance(part, Reasoning) and self._kind != "reasoning":
+            self._open("reasoning", summary=[], content=[])
         self._pieces.append(part.text)
-        self._announce(self._delta_event, self._delta_fields | {"delta": part.text})
+        self._events.announce_delta(self._frame, part.text)
 
     def finish(self, status: str) -> None:
         # An empty reply is still a turn, which a client must be able to send back.
@@ -69,7 +64,7 @@ class Output:
         item = {"id": item_id, "type": kind, "status": "in_progress", **fields}
         self._kind = kind
         self.items.append(item)
-        self._delta_event, self._delta_fields = self._text_event("delta")
+        self._frame = delta_frame(*self._text_event("delta"))
         self._announce("output_item.added", {"output_index": len(self.items) - 1, "item": item})
         if kind != "function_call":
             self._announce("content_part.added", self._place() | {"part": self._part("")})
