@@ -53,17 +53,24 @@ class Cursor:
         """All that has arrived."""
         return self._advance_to(len(self.text))
 
+    def free_of(self, characters: set[str]) -> str | None:
+        """All that has arrived but the space at its end, unless it has any of `characters`."""
+        if not characters.isdisjoint(unread := self.text[self.position :]):
+            return None
+        self.position += len(text := unread.rstrip())
+        return text
+
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[tuple[bool, str]]:
         """Emits the text before a marker. Returns whether one came, and what was not emitted:
         the marker with the space before it, or at the end what might have become that.
         """
         firsts = {marker[0] for marker in markers}
         while True:
-            unread = self.text[self.position :]
-            if firsts.isdisjoint(unread) and not self.ended:  # as for nearly every token
-                emit(self._advance_to(self.position + len(unread.rstrip())))
+            if not self.ended and (text := self.free_of(firsts)) is not None:
+                emit(text)
                 yield
                 continue
+            unread = self.text[self.position :]
             found = [(start, start + len(m)) for m in markers if (start := unread.find(m)) >= 0]
             start, end = min(found or [(possible_start(unread, m), len(unread)) for m in markers])
             end += self.position

@@ -40,13 +40,13 @@ class Joined:
 
     def __init__(self) -> None:
         self._reasoning: list[str] = []
-        self._content: list[str] = []
+        self.content: list[str] = []
         self._calls: list[tuple[CallStart, list[str]]] = []
 
     def add(self, parts: Iterable[Part]) -> None:
         for part in parts:
             if isinstance(part, Content):
-                self._content.append(part.text)
+                self.content.append(part.text)
             elif isinstance(part, Reasoning):
                 self._reasoning.append(part.text)
             elif isinstance(part, Arguments):
@@ -56,7 +56,7 @@ class Joined:
 
     def message(self) -> Message:
         calls = (Call(start.id, start.name, "".join(pieces)) for start, pieces in self._calls)
-        return Message("assistant", "".join(self._content), "".join(self._reasoning), tuple(calls))
+        return Message("assistant", "".join(self.content), "".join(self._reasoning), tuple(calls))
 
 
 def join_parts(parts: Iterable[Part]) -> Message:

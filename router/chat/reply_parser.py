@@ -23,6 +23,7 @@ class ReplyParser:
         self._calls = CallReader(self._cursor, calls, rules, self._parts.append)
         self._reading = self._read()
         self._is_plain = False  # all that is still to come is content
+        self._awaited: set[str] = set()  # how a call could start, while content is being read
 
     @property
     def called(self) -> bool:
@@ -30,12 +31,16 @@ class ReplyParser:
         return bool(self._calls.count) and not self._calls.unfinished
 
     def add(self, text: str) -> list[Part]:
-        if self._is_plain:
-            parts: list[Part] = [Content(text)] if text else []
-            self._given.add(parts)
-            return parts
-        self._cursor.text += text
-        return self._advance()
+        if not self._is_plain:
+            self._cursor.text += text
+            # Nearly every token is prose in which no marker starts, and need not wake the reader.
+            if not self._awaited or (prose := self._cursor.free_of(self._awaited)) is None:
+                return self._advance()
+            text = prose
+        if not text:
+            return []
+        self._given.content.append(text)
+        return [Content(text)]
 
     def finish(self, cut: bool) -> list[Part]:
         self._cursor.ended, self._cursor.cut = True, cut
@@ -76,7 +81,9 @@ class ReplyParser:
             cursor.position = start
             yield from self._calls.read(marked=False)
         while True:
+            self._awaited = {marker[0] for marker in self._format.markers}
             found, held = yield from cursor.until(self._format.markers, self._add_content)
+            self._awaited = set()
             if not found:
                 break
             if not (yield from self._calls.read(marked=True)):

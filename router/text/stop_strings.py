@@ -21,7 +21,7 @@ class StopStrings:
             end, start = min(found)
             self.stopped, self._held = True, ""
             return text[: end if self._keep_stop else start]
-        safe = min((possible_start(text, stop) for stop in self.strings), default=len(text))
+        safe = min([possible_start(text, stop) for stop in self.strings if stop[0] in text])
         self._held = text[safe:]
         return text[:safe]
 
