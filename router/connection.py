@@ -24,7 +24,8 @@ class Connection(HttpToolsProtocol):
         Returns whether the client keeps up. If not, write no more until `send` has waited for it.
         """
         if data and not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            chunked = self.cycle.chunked_encoding
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
         return self._checking is None
 
     def pause_writing(self) -> None:

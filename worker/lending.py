@@ -29,7 +29,7 @@ async def await_open(worker: Worker, context: rpc.LeaseContext) -> pb.OpenLease:
 def logged(worker: Worker, wanted: pb.OpenLease) -> Iterator[None]:
     """One line about getting a request's pages ready to lend.
 
-    The read is left out, since only the reader knows how it went: it hangs up either way.
+    The last read is left out, since only the reader knows how it went: it hangs up either way.
     """
     started, outcome = time.monotonic(), "abandoned"
     try:

@@ -2,6 +2,7 @@
 
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,7 +99,8 @@ def engine(tiny_model):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_tokens_and_logprobs_are_the_same_with_guesses_and_bursts(engine, seed):
+def test_tokens_and_logprobs_are_the_same_with_guesses_and_bursts(engine, seed, monkeypatch):
+    monkeypatch.setattr("warmturn.engine.burst.time", SimpleNamespace(monotonic=lambda: 0))
     chance, reach = random.Random(seed), engine.scheduler.reach
     prompts = [random_tokens(chance.randint(1, 40), seed + n) for n in range(chance.randint(1, 4))]
     settings = {"temperature": chance.choice([0, 0.7, 1]), "seed": seed, "logprobs": 2}
@@ -126,7 +128,8 @@ def test_tokens_and_logprobs_are_the_same_with_guesses_and_bursts(engine, seed):
     reach.enabled, engine.costs.step[:] = True, [0.001, 0, 0, 0, 0, 0]
     for guess_chance in (0, 0.8):
         reach.guessing = Oracle(truth, guess_chance, seed)
+        reach.tokens_guessed = reach.guesses_accepted = 0
         *same, fewer_steps = run()
         assert same == [replies, scores]
-        assert fewer_steps < steps or not guess_chance
+        assert fewer_steps < steps
     assert 0 < reach.guesses_accepted < reach.tokens_guessed

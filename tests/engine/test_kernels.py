@@ -286,6 +286,15 @@ def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads,
         assert torch.equal(part.view(5, count, -1), whole[:, first : first + count])
 
 
+def test_attention_is_the_same_for_streams_beyond_its_scratch_memory(cpu):
+    streams, rows, heads = 40, 16, 64
+    tables, cache = torch.arange(20).int().repeat(streams, 1), torch.randn(20, 1, 1, 2, 32)
+    batch = make_batch([(280, 280 + rows)] * streams, tables, cache, torch.rand(1))
+    qkv, out = torch.randn(rows, 2 * heads + 4), torch.empty(streams, rows, 2 * heads)
+    run(cpu, "attend", out.flatten(0, 1), qkv.repeat(streams, 1), batch, 0, 0.3)
+    assert torch.equal(out, out[:1].expand_as(out))
+
+
 @pytest.mark.parametrize("dtype", [*TYPES, FP8])
 @pytest.mark.parametrize(("heads", "rank", "rotary"), [(1, 3, 2), (16, 512, 64), (50, 22, 10)])
 def test_latent_attention_over_scattered_pages(cpu, dtype, heads, rank, rotary):

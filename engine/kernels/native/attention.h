@@ -6,6 +6,7 @@
 
 constexpr int kTaskQueries = 48;
 constexpr int kMostSplitRows = 16;
+constexpr int64_t kMostPartials = 1 << 16;  // bounds their memory; later sequences are not split
 
 struct AttentionTask {
   int64_t rows;          // where its batch rows start in AttentionTasks::rows
@@ -35,7 +36,8 @@ struct AttentionTasks {
     partials = 0;
     for (int32_t row = 0, end = 0; row < batch.rows; row = end) {
       while (end < batch.rows && batch.tables[end] == batch.tables[row]) ++end;
-      if (end - row > kMostSplitRows) {
+      const int64_t wanted = partials + (end - row) * a.heads * segments(a, end - 1);
+      if (end - row > kMostSplitRows || wanted > kMostPartials) {
         add_tasks(a, add_rows(row, end), -1);
       } else {
         split(a, row, end);
