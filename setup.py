@@ -1,12 +1,31 @@
 """Declares the CPU kernel extension. Everything else is in pyproject.toml."""
 
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 NATIVE = "src/warmturn/engine/kernels/native"
 
+
+class BuildInParallel(build_ext):
+    """Each instruction set takes many seconds, and setuptools would compile one after another."""
+
+    def build_extension(self, ext: Extension) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as threads:
+                return [*threads.map(lambda source: compile_files([source], **options)[0], sources)]
+
+        self.compiler.compile = compile_each
+        super().build_extension(ext)
+
+
 setup(
+    cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
             "warmturn.engine.kernels._native",

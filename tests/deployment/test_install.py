@@ -47,7 +47,12 @@ def serves_with(python, model, folder):
 
 
 def test_a_wheel_built_from_the_sdist_serves(source, tiny_model, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True)
+    # Every other test runs the optimised kernels, which take a minute to compile.
+    compiler = tmp_path / "unoptimised"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    env = os.environ | {"CC": str(compiler), "CXX": str(compiler)}
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, env=env)
     (wheel,) = source.glob("dist/*.whl")
     python = install(wheel, tmp_path / "venv")
     shutil.rmtree(source)
