@@ -164,6 +164,9 @@ class Kernels(ABC):
         """As `pack`, but to int8 with bf16 scales. Products with it round each row to int16."""
         raise NotImplementedError(f"the {self.name} backend has no int8 kernels")
 
+    def packer(self, quantized: bool) -> Callable[..., Matrix]:
+        return self.quantize if quantized else self.pack
+
     @abstractmethod
     def record(self, calls: Callable[[], None]) -> Program:
         """A program that makes these kernel calls on the same buffers each time that it runs."""

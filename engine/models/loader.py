@@ -71,6 +71,6 @@ class Loader:
         bias: torch.Tensor | None = None,
     ) -> Matrix:
         parts = [matrix.contiguous() for matrix in matrices]
-        pack = self.kernels.quantize if self.quantized else self.kernels.pack
+        pack = self.kernels.packer(self.quantized)
         self.packed.append(pack(parts, len(parts), gated=gated, bias=bias))
         return self.packed[-1]

@@ -91,7 +91,7 @@ class Experts:
         ups = self._read(names.up or names.gate, share, up_rows, everything)
         held = torch.full((self._mixture.experts,), -1, dtype=torch.int32)
         held[list(share)] = torch.arange(len(share), dtype=torch.int32)
-        pack = self._kernels.quantize if self._load.quantized else self._kernels.pack
+        pack = self._kernels.packer(self._load.quantized)
         return Bank(
             pack(map(torch.cat, zip(gates, ups, strict=True)), len(share), gated=True),
             pack(self._read(names.down, share, everything, own), len(share)),

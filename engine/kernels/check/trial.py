@@ -33,7 +33,7 @@ class Trial:
         return self.vector(count, outputs, inputs).mul_(inputs**-0.5).to(self.duty.dtype)
 
     def packer(self, kernels: Kernels) -> Callable[..., Matrix]:
-        return kernels.quantize if self.duty.quantized else kernels.pack
+        return kernels.packer(self.duty.quantized)
 
     def compare(
         self, what: str, compute: Callable[[Kernels], torch.Tensor], *, wide: bool = False
