@@ -30,7 +30,9 @@ def _repeatable(text: str, metavar: str) -> Any:
 class ServerSettings:
     url: str = _flag("http://127.0.0.1:8000", "The server, with or without /v1.")
     model: str | None = _flag(None, "The model to ask for. Default: the server's first.")
-    served_model_name: str | None = _flag(None, "Wins over --model, so serve's config fits.")
+    served_model_name: str | None = _flag(
+        None, "Wins over --model, so serve's config fits.", first=True
+    )
     api_key: str | None = _flag(None, "Sent as a bearer token; never written to a result.")
     header: list[str] = _repeatable("An extra HTTP header.", "NAME=VALUE")
     endpoint: Endpoint = _flag(CHAT, "Where prompts go; a base model needs /v1/completions.")

@@ -65,7 +65,7 @@ def serve(
     # Children get the folder, so that all load one revision and none asks the hub again.
     local = common.with_folder(checkpoint.folder)
     worker = replace(local, host=_LOOPBACK, port=0)
-    name = router.served_model_name or common.model
+    names = router.served_model_name or [common.model]
     with contextlib.ExitStack() as reserved:
         workers: dict[str, dict[str, ChildSpec]] = {pool.role: {} for pool in pools}
         for pool in pools:
@@ -76,11 +76,13 @@ def serve(
                 )
         addresses = PoolAddresses(list(workers["prefill"]), list(workers["decode"]))
         # The listener stays open here, so connections wait for a router that is restarting.
-        named = replace(router, served_model_name=name)
+        named = replace(router, served_model_name=names)
         front = ChildSpec("router", [local, addresses, named, security], listener)
         supervise(
             [[spec for pool in workers.values() for spec in pool.values()], [front]],
-            partial(_announce, common.host, listener.getsockname()[1], name, bool(router.api_key)),
+            partial(
+                _announce, common.host, listener.getsockname()[1], names[0], bool(router.api_key)
+            ),
             drain_seconds=common.drain_seconds,
             stall_seconds=stall.stall_seconds,
         )

@@ -13,6 +13,23 @@ FloatType = Literal["auto", "float16", "bfloat16", "float32"]
 KvType = Literal["auto", "float16", "bfloat16", "float32", "fp8", "fp8_e4m3"]
 RoutingPolicy = Literal["ppd", "pd", "local"]
 OverlapMode = Literal["auto", "on", "off"]
+ToolCallParser = Literal[
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "gemma4",
+    "glm45",
+    "glm47",
+    "granite",
+    "harmony",
+    "hermes",
+    "kimi_k2",
+    "llama3_json",
+    "minimax_m2",
+    "mistral",
+    "nemotron_json",
+    "qwen3_coder",
+]
 
 
 def _flag(default: Any, description: str, **details: Any) -> Any:
@@ -114,13 +131,30 @@ class DecodeSettings:
 
 @dataclass(frozen=True)
 class RouterSettings:
-    served_model_name: str | None = _flag(None, "The model's name in the API. Default: MODEL.")
-    api_key: str | None = _secret("Require this bearer token, except for the probes.")
+    served_model_name: list[str] = field(
+        default_factory=list,
+        metadata={
+            "help": "The model's name in the API, and then any aliases. Default: MODEL.",
+            "metavar": "NAME",
+            "phrases": True,
+        },
+    )
+    api_key: str | None = _secret("Require this key, except for the probes.")
+    allowed_origins: list[str] = field(
+        default_factory=list,
+        metadata={
+            "help": "A web origin that may call the API, or *. Repeatable.",
+            "metavar": "URL",
+        },
+    )
     chat_template: str | None = _flag(None, "A Jinja file to use as the chat template.")
+    default_chat_template_kwargs: str | None = _flag(
+        None, "Template variables for requests that do not set them.", metavar="JSON"
+    )
     routing: RoutingPolicy = _flag("ppd", "When prompts go through a prefill worker.")
     ttft_weight: float = _flag(1.0, "ppd: how much time to first token counts.", min=0, max=1e6)
     tpot_weight: float = _flag(1.0, "ppd: how much slowing other streams counts.", min=0, max=1e6)
-    tool_call_parser: Literal["auto", "granite", "hermes", "llama3_json", "mistral"] = _flag(
+    tool_call_parser: ToolCallParser = _flag(
         "auto", "How the model writes tool calls. Default: judged from its template."
     )
     worker_timeout_seconds: float = _flag(

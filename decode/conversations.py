@@ -11,7 +11,7 @@ from ..common.turn_table import TurnTable
 from ..engine.kv_cache.manager import PrefixHit
 from ..engine.scheduler.policy import PinPolicy
 from ..engine.scheduler.request import Request
-from ..wire.worker_pb2 import PinnedConversation
+from ..wire.worker_pb2 import PinnedConversation, Start
 from ..worker.resources import WorkerResources
 from .pins import Pin, PinManager
 from .tool_gaps import MAX_SECONDS, MAX_TOOLS, ToolGaps
@@ -35,6 +35,8 @@ class ConversationTurn:
     pin: Pin | None = None
     cache_salt: str = ""
     prompt_tokens: int = 0
+    session: bytes = b""
+    is_last: bool = False
 
 
 class ConversationPinPolicy(PinPolicy):
@@ -55,14 +57,15 @@ class ConversationPinPolicy(PinPolicy):
         self._open: WeakKeyDictionary[Request, ConversationTurn] = WeakKeyDictionary()
         self._evicted_wait = 0.0  # the recent queueing time of turns whose history was evicted
 
-    def arrive(self, request: Request, cache_salt: str = "") -> None:
+    def arrive(self, request: Request, start: Start) -> None:
         """Call this before the request is queued."""
         now = time.monotonic()
-        found = self._closed.take(request.page_hashes, request.prompt)
+        found = None if start.is_aside else self._closed.take(request.page_hashes, request.prompt)
         turn = self._open[request] = found[1] if found else ConversationTurn(born=now)
         if turn.tool:
             self._gaps.observe_gap(turn.tool, now - turn.at)
-        turn.at, turn.cache_salt = now, cache_salt
+        turn.at, turn.cache_salt = now, start.cache_salt
+        turn.session, turn.is_last = start.session, start.is_last
         request.arrival_time = max(turn.born, now - _SENIORITY_SECONDS)
         if turn.pin and self._pins.claim(turn.pin):
             request.arrival_time -= _PINNED_SECONDS
@@ -70,10 +73,13 @@ class ConversationPinPolicy(PinPolicy):
     def close(self, first: Request, choice: Request, accepted: int, tools: Sequence[str]) -> None:
         """A choice of the request `first` has ended, and has been closed in the scheduler."""
         now, before = time.monotonic(), self._open[first]
+        if before.is_last:
+            return
         tool = "+".join(sorted(set(tools)))[:_MAX_TOOL_NAME]
         length = min(len(choice.prompt) + accepted, len(choice.tokens))
         turn = ConversationTurn(before.born, before.calls + 1 if tool else 0, tool, length, now)
         turn.cache_salt, turn.prompt_tokens = before.cache_salt, len(choice.prompt)
+        turn.session = before.session
         if before.calls and not tool:
             self._gaps.observe_job(before.calls + 1)
         if tool:
@@ -87,6 +93,13 @@ class ConversationPinPolicy(PinPolicy):
     def pinned(self) -> list[ConversationTurn]:
         """The turns that wait for a tool under a pin."""
         return [turn for turn in self._closed.values() if turn.pin and turn.pin in self._pins]
+
+    def unpin(self, session: bytes) -> None:
+        """This session's turns will not be continued, so their wait says nothing of tools."""
+        for turn in self._closed.values():
+            if session and turn.session == session:
+                self._forget(turn)
+                turn.tool = ""
 
     def export(self, turn: ConversationTurn) -> PinnedConversation | None:
         """Describes the turn for a peer to `adopt`. Returns None if its pin is gone."""
@@ -102,6 +115,7 @@ class ConversationPinPolicy(PinPolicy):
             age_seconds=now - turn.born,
             waited_seconds=now - turn.at,
             pin_seconds=turn.pin.expires - now,
+            session=turn.session,
         )
 
     def adopt(self, request: Request, given: PinnedConversation) -> None:
@@ -111,6 +125,7 @@ class ConversationPinPolicy(PinPolicy):
             now - given.age_seconds, given.calls, given.tool, length, now - given.waited_seconds
         )
         turn.cache_salt, turn.prompt_tokens = given.cache_salt, min(given.prompt_tokens, length)
+        turn.session = given.session
         if self._pin != "off":
             hit = self._kv_cache.match(request, length)
             turn.pin = self._pins.make(

@@ -150,7 +150,7 @@ class DecodeRequest:
         self._pull_failed = not self._remote
 
     def _begin(self) -> None:
-        self._shared.conversations.arrive(self._first, self._start.cache_salt)
+        self._shared.conversations.arrive(self._first, self._start)
         self._queue(self._first)
 
     def _queue(self, request: Request) -> None:

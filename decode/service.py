@@ -70,6 +70,15 @@ class DecodeService(WorkerService):
         found = self._shared.records.get(request.keys).items()
         return pb.Records(records=[pb.Record(key=key, value=value) for key, value in found])
 
+    async def Store(self, request: pb.Records, context: object) -> pb.Empty:
+        self._shared.records.put(request.records)
+        self._handover.note(request.records)
+        return pb.Empty()
+
+    async def Unpin(self, request: pb.Session, context: object) -> pb.Empty:
+        self._shared.conversations.unpin(request.digest)
+        return pb.Empty()
+
     async def OfferPeers(self, request: pb.Peers, context: object) -> pb.Empty:
         return await self._handover.offer(request)
 

@@ -31,8 +31,11 @@ MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 16384
 MAX_BATCH_BIASES = 1 << 20  # each prompt has its own copy
+MAX_BATCH_GRAMMAR_BYTES = 16 << 20  # and of a constraint
 MAX_METADATA = 16
 MAX_SHORT_STRING = 4096
+
+CONTEXT_CODE, _CONTEXT_WORDS = "context_length_exceeded", "This model's maximum context length is"
 
 
 def over_limit(param: str | None, limit: int, unit: str) -> RequestError:
@@ -50,19 +53,26 @@ def check_answer_size(size: int) -> None:
         )
 
 
-def over_context(param: str, problem: str) -> RequestError:
-    """The error whose code tells agents to shorten their history."""
-    return RequestError(problem, param=param, code="context_length_exceeded")
+class ContextOverflow(RequestError):
+    """Agents match this error's code or its first words, and then shorten their history."""
 
-
-def far_over_context(param: str, limit: int) -> RequestError:
-    return over_context(param, f"'{param}' exceeds the maximum context length of {limit} tokens")
+    def __init__(self, param: str, limit: int, tokens: int | None = None, room: int = 1) -> None:
+        """`tokens` is None for a prompt that is refused before it is all counted."""
+        self.limit, self.tokens = limit, tokens and tokens + room
+        has = f"more than {limit}" if tokens is None else f"{tokens}"
+        super().__init__(
+            f"{_CONTEXT_WORDS} {limit} tokens. However, '{param}' has {has} tokens, and the answer "
+            f"needs room for {room}.",
+            param=param,
+            code=CONTEXT_CODE,
+        )
 
 
 def check_text(characters: int, param: str) -> None:
     if characters > MAX_TEXT_CHARACTERS:
-        problem = f"'{param}' exceeds the limit of {MAX_TEXT_CHARACTERS:,} characters"
-        raise over_context(param, problem)
+        limit = f"the limit of {MAX_TEXT_CHARACTERS:,} characters"
+        problem = f"{_CONTEXT_WORDS} exceeded: '{param}' exceeds {limit}"
+        raise RequestError(problem, param=param, code=CONTEXT_CODE)
 
 
 _SLICE_BYTES = 1 << 16  # other threads run between slices

@@ -1,14 +1,21 @@
 """What the router knows of the model: its text handling and its defaults. It needs no weights."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from ..common.checkpoint import Checkpoint
-from ..common.errors import StartupError
+from ..common.errors import RequestError, StartupError
 from ..common.settings import RouterSettings
 from .chat.chat_format import ChatFormat
+from .chat.conversation import Conversation
 from .text.chat_template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,13 +30,52 @@ class SamplingDefaults:
 
 @dataclass(frozen=True)
 class Model:
-    name: str
+    names: Sequence[str]  # in the API; the first is the main one
     config_digest: str
     vocabulary: int
     tokenizer: Tokenizer
-    chat_format: ChatFormat | None  # a base model has no chat template
+    special_tokens: dict[str, str]
+    chat_formats: dict[str, ChatFormat]  # by the template's name; a base model has none
+    template_defaults: dict[str, Any]
     end_tokens: frozenset[int]
     defaults: SamplingDefaults
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def chat_format(self, with_tools: bool) -> ChatFormat | None:
+        """That of the template which transformers would pick, or else of the only one."""
+        order = ("tool_use", "default") if with_tools else ("default", "tool_use")
+        return next((self.chat_formats[name] for name in order if name in self.chat_formats), None)
+
+    def format_for(self, conversation: Conversation) -> ChatFormat:
+        if found := self.chat_format(bool(conversation.tools)):
+            return found
+        raise RequestError(
+            f"{self.name} has no chat template: use /v1/completions, or start the server "
+            "with --chat-template",
+            param="messages",
+        )
+
+    def describe_formats(self) -> dict[str, Any]:
+        """For /status."""
+        found = self.chat_format(with_tools=True)
+        return {
+            "tool_format": found and found.tools.name,
+            "tool_format_is_generic": bool(found and found.is_generic),
+            "reasoning_format": found and found.reasoning and found.reasoning.name,
+        }
+
+    def log_formats(self) -> None:
+        if found := self.chat_format(with_tools=True):
+            reasoning = found.reasoning.name if found.reasoning else "none"
+            log.info("tool format: %s; reasoning format: %s", found.tools.name, reasoning)
+            if found.is_generic:
+                log.warning(
+                    "the chat template has no known tool format, so tools get a generic prompt "
+                    "that the model may not be trained on; --tool-call-parser names a format"
+                )
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: RouterSettings) -> "Model":
@@ -44,18 +90,31 @@ class Model:
             given = source.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         end_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
-        chat_format = None
-        if template := ChatTemplate.load(checkpoint, settings.chat_template):
-            chat_format = ChatFormat(template, tokenizer, end_tokens, settings.tool_call_parser)
+        chat_formats = {
+            name: ChatFormat(template, tokenizer, end_tokens, settings.tool_call_parser)
+            for name, template in ChatTemplate.load(checkpoint, settings.chat_template).items()
+        }
         return cls(
-            name=settings.served_model_name or checkpoint.name,
+            names=list(dict.fromkeys(settings.served_model_name or [checkpoint.name])),
             config_digest=checkpoint.config_digest(),
             vocabulary=vocabulary,
             tokenizer=tokenizer,
-            chat_format=chat_format,
+            special_tokens=special_tokens(checkpoint),
+            chat_formats=chat_formats,
+            template_defaults=_read_template_defaults(settings.default_chat_template_kwargs),
             end_tokens=end_tokens,
             defaults=_read_defaults(generation, checkpoint.name),
         )
+
+
+def _read_template_defaults(text: str | None) -> dict[str, Any]:
+    try:
+        variables = orjson.loads(text or "{}")
+    except orjson.JSONDecodeError as error:
+        raise StartupError(f"--default-chat-template-kwargs is not JSON: {error}") from error
+    if not isinstance(variables, dict):
+        raise StartupError("--default-chat-template-kwargs must be a JSON object")
+    return variables
 
 
 def _read_defaults(generation: dict[str, Any], model: str) -> SamplingDefaults:

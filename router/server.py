@@ -119,6 +119,7 @@ async def run_router(
     # Prompts are tokenized one at a time, so the tokenizer's thread pool would only take memory.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     model = Model.load(Checkpoint.find(common.model, common.revision), settings)
+    model.log_formats()
     cluster = Cluster(
         addresses, model.config_digest, settings, common.drain_seconds, credentials=credentials
     )
@@ -131,7 +132,9 @@ async def run_router(
     services = RouterServices(
         cluster, turns, Placer(settings, turns), metrics, settings.max_retries
     )
-    app = create_app(model, services, admission, settings.api_key, common.max_model_len)
+    app = create_app(
+        model, services, admission, settings.api_key, common.max_model_len, settings.allowed_origins
+    )
     config = http_config(
         RequestIdMiddleware(app, metrics), listener, max_connections, settings.send_timeout_seconds
     )

@@ -258,7 +258,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed", "request_id")
+    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed", "request_id", "session", "is_last", "is_aside")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -270,6 +270,9 @@ class Start(_message.Message):
     FLEXIBLE_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    IS_ASIDE_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -281,7 +284,16 @@ class Start(_message.Message):
     flexible: bool
     resumed: _containers.RepeatedCompositeFieldContainer[Resumed]
     request_id: str
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    session: bytes
+    is_last: bool
+    is_aside: bool
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ..., request_id: _Optional[str] = ..., session: _Optional[bytes] = ..., is_last: _Optional[bool] = ..., is_aside: _Optional[bool] = ...) -> None: ...
+
+class Session(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    def __init__(self, digest: _Optional[bytes] = ...) -> None: ...
 
 class Resumed(_message.Message):
     __slots__ = ("choice", "generated")
@@ -292,14 +304,16 @@ class Resumed(_message.Message):
     def __init__(self, choice: _Optional[int] = ..., generated: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Grammar(_message.Message):
-    __slots__ = ("source", "end_token", "schemas")
+    __slots__ = ("source", "end_token", "schemas", "client_grammar")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     END_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SCHEMAS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     source: str
     end_token: int
     schemas: _containers.RepeatedCompositeFieldContainer[SchemaRule]
-    def __init__(self, source: _Optional[str] = ..., end_token: _Optional[int] = ..., schemas: _Optional[_Iterable[_Union[SchemaRule, _Mapping]]] = ...) -> None: ...
+    client_grammar: str
+    def __init__(self, source: _Optional[str] = ..., end_token: _Optional[int] = ..., schemas: _Optional[_Iterable[_Union[SchemaRule, _Mapping]]] = ..., client_grammar: _Optional[str] = ...) -> None: ...
 
 class SchemaRule(_message.Message):
     __slots__ = ("line", "param")
@@ -482,7 +496,7 @@ class Adoption(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., conversation: _Optional[_Union[PinnedConversation, _Mapping]] = ..., address: _Optional[str] = ...) -> None: ...
 
 class PinnedConversation(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "prompt_tokens", "tool", "calls", "age_seconds", "waited_seconds", "pin_seconds")
+    __slots__ = ("tokens", "cache_salt", "prompt_tokens", "tool", "calls", "age_seconds", "waited_seconds", "pin_seconds", "session")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -491,6 +505,7 @@ class PinnedConversation(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     prompt_tokens: int
@@ -499,7 +514,8 @@ class PinnedConversation(_message.Message):
     age_seconds: float
     waited_seconds: float
     pin_seconds: float
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., tool: _Optional[str] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pin_seconds: _Optional[float] = ...) -> None: ...
+    session: bytes
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., tool: _Optional[str] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pin_seconds: _Optional[float] = ..., session: _Optional[bytes] = ...) -> None: ...
 
 class Adopted(_message.Message):
     __slots__ = ("refusal",)

@@ -56,6 +56,16 @@ class WorkerStub:
                 request_serializer=warmturn_dot_wire_dot_worker__pb2.RecordKeys.SerializeToString,
                 response_deserializer=warmturn_dot_wire_dot_worker__pb2.Records.FromString,
                 _registered_method=True)
+        self.Store = channel.unary_unary(
+                '/warmturn.Worker/Store',
+                request_serializer=warmturn_dot_wire_dot_worker__pb2.Records.SerializeToString,
+                response_deserializer=warmturn_dot_wire_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Unpin = channel.unary_unary(
+                '/warmturn.Worker/Unpin',
+                request_serializer=warmturn_dot_wire_dot_worker__pb2.Session.SerializeToString,
+                response_deserializer=warmturn_dot_wire_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
         self.Lease = channel.stream_stream(
                 '/warmturn.Worker/Lease',
                 request_serializer=warmturn_dot_wire_dot_worker__pb2.LeaseRequest.SerializeToString,
@@ -111,6 +121,20 @@ class WorkerServicer:
 
     def Recall(self, request, context):
         """Decode workers. Returns those of the records that the worker has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Store(self, request, context):
+        """Decode workers. Keeps these records, in place of any with the same keys.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unpin(self, request, context):
+        """Decode workers. Releases the pins of a conversation that its client has replaced.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -174,6 +198,16 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Recall,
                     request_deserializer=warmturn_dot_wire_dot_worker__pb2.RecordKeys.FromString,
                     response_serializer=warmturn_dot_wire_dot_worker__pb2.Records.SerializeToString,
+            ),
+            'Store': grpc.unary_unary_rpc_method_handler(
+                    servicer.Store,
+                    request_deserializer=warmturn_dot_wire_dot_worker__pb2.Records.FromString,
+                    response_serializer=warmturn_dot_wire_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'Unpin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unpin,
+                    request_deserializer=warmturn_dot_wire_dot_worker__pb2.Session.FromString,
+                    response_serializer=warmturn_dot_wire_dot_worker__pb2.Empty.SerializeToString,
             ),
             'Lease': grpc.stream_stream_rpc_method_handler(
                     servicer.Lease,
@@ -310,6 +344,60 @@ class Worker:
             '/warmturn.Worker/Recall',
             warmturn_dot_wire_dot_worker__pb2.RecordKeys.SerializeToString,
             warmturn_dot_wire_dot_worker__pb2.Records.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Store(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.Worker/Store',
+            warmturn_dot_wire_dot_worker__pb2.Records.SerializeToString,
+            warmturn_dot_wire_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Unpin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.Worker/Unpin',
+            warmturn_dot_wire_dot_worker__pb2.Session.SerializeToString,
+            warmturn_dot_wire_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,10 @@ class WorkerStub:
     """Decode workers. One call carries all of a router's requests, one message a step."""
     Recall: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RecordKeys, _worker_pb2.Records]
     """Decode workers. Returns those of the records that the worker has."""
+    Store: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Records, _worker_pb2.Empty]
+    """Decode workers. Keeps these records, in place of any with the same keys."""
+    Unpin: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Session, _worker_pb2.Empty]
+    """Decode workers. Releases the pins of a conversation that its client has replaced."""
     Lease: _grpc.StreamStreamMultiCallable[_worker_pb2.LeaseRequest, _worker_pb2.LeaseReply]
     """One call is one lease: it ends when the call does. A prefill worker computes what it lacks;
     a decode worker lends only what it has cached.
@@ -72,6 +76,10 @@ class WorkerAsyncStub(WorkerStub):
     """Decode workers. One call carries all of a router's requests, one message a step."""
     Recall: _aio.UnaryUnaryMultiCallable[_worker_pb2.RecordKeys, _worker_pb2.Records]  # type: ignore[assignment]
     """Decode workers. Returns those of the records that the worker has."""
+    Store: _aio.UnaryUnaryMultiCallable[_worker_pb2.Records, _worker_pb2.Empty]  # type: ignore[assignment]
+    """Decode workers. Keeps these records, in place of any with the same keys."""
+    Unpin: _aio.UnaryUnaryMultiCallable[_worker_pb2.Session, _worker_pb2.Empty]  # type: ignore[assignment]
+    """Decode workers. Releases the pins of a conversation that its client has replaced."""
     Lease: _aio.StreamStreamMultiCallable[_worker_pb2.LeaseRequest, _worker_pb2.LeaseReply]  # type: ignore[assignment]
     """One call is one lease: it ends when the call does. A prefill worker computes what it lacks;
     a decode worker lends only what it has cached.
@@ -117,6 +125,20 @@ class WorkerServicer:
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Records, _abc.Awaitable[_worker_pb2.Records]]:
         """Decode workers. Returns those of the records that the worker has."""
+
+    def Store(
+        self,
+        request: _worker_pb2.Records,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Empty, _abc.Awaitable[_worker_pb2.Empty]]:
+        """Decode workers. Keeps these records, in place of any with the same keys."""
+
+    def Unpin(
+        self,
+        request: _worker_pb2.Session,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Empty, _abc.Awaitable[_worker_pb2.Empty]]:
+        """Decode workers. Releases the pins of a conversation that its client has replaced."""
 
     def Lease(
         self,

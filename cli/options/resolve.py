@@ -92,7 +92,8 @@ class Resolver:
     def _can_skip(self, setting: Setting, empty: Entry) -> bool:
         if setting.guarded or (setting.repeatable and not empty.values):
             return False
-        return empty.source != "flag" or (bool(empty.values) and setting.annotation == str | None)
+        is_text = setting.annotation == str | None or "phrases" in setting.metadata
+        return empty.source != "flag" or (bool(empty.values) and is_text)
 
     def _repeated(self, setting: Setting, first: Entry, second: Entry) -> Entry:
         if second.source == "flag" and setting.repeatable:
@@ -118,7 +119,11 @@ class Resolver:
             return None
         if setting.secret and _UNEXPANDED.fullmatch(str(value)):
             self._warnings.append(f"{entry.where} looks like a variable that nothing expanded")
-        if isinstance(value, list) and entry.source == "variable":
+        if (
+            isinstance(value, list)
+            and entry.source == "variable"
+            and "phrases" not in setting.metadata
+        ):
             return [word for item in value for word in item.split()]
         return value if entry.name in setting.names else not value
 

@@ -4,7 +4,9 @@ Beside typer's `help`, `min`, `max`, `metavar` and `hidden`, a field's metadata 
 
 - `alias`: a second name.
 - `argument`: it is positional, as well as a flag.
+- `first`: it takes the first of several values, since a server's config may list more.
 - `guarded`: doing without it is unsafe, so an empty value stops the start.
+- `phrases`: it is a list whose items may have spaces, so a variable is not split into words.
 - `secret`: it is guarded, and kept off command lines and out of messages.
 """
 
@@ -21,7 +23,7 @@ from typing import Any, Literal
 
 from .vllm import SYNONYMS
 
-OWN_METADATA = ("alias", "argument", "guarded", "secret")
+OWN_METADATA = ("alias", "argument", "first", "guarded", "phrases", "secret")
 SWITCH_WORDS = {
     **dict.fromkeys(("true", "yes", "on", "1", "t", "y"), True),
     **dict.fromkeys(("false", "no", "off", "0", "f", "n"), False),
@@ -66,6 +68,8 @@ class Setting:
         """Returns the value as typer spells it, or None for the default. Raises ValueError."""
         if self.repeatable:
             return [item for text in texts for item in _items(text)]
+        if "first" in self.metadata:
+            texts = _items(texts[0])[:1] or texts
         if len(texts) > 1:
             raise ValueError(f"takes one value, and was given {len(texts)}")
         (text,) = texts

@@ -25,6 +25,7 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "max_model_len": {"auto": None, "-1": None},
     "log_level": {"warn": "warning"},
+    "tool_call_parser": {"qwen3_xml": "qwen3_coder", "openai": "harmony", "granite4": "hermes"},
 }
 
 
@@ -115,9 +116,10 @@ FLAGS = {
     **_ignored("tokens are sent as they come", "stream-interval"),
     **_ignored("a request may ask for 20 logprobs", "max-logprobs"),
     **_ignored("a worker keeps its weights loaded", switches="enable-sleep-mode"),
-    **_ignored("no CORS headers are sent", "allowed-origins allowed-methods allowed-headers"),
+    **_ignored(
+        "--allowed-origins may use any method and header", "allowed-methods allowed-headers"
+    ),
     **_refused("a request's `priority` is not read", "scheduling-policy", unless="fcfs"),
-    **_refused("send chat_template_kwargs in each request", "default-chat-template-kwargs"),
     **_refused("put a TLS proxy in front", "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs"),
     **_refused("put a proxy in front", "middleware root-path uds"),
     **_refused("set HF_TOKEN", "hf-token"),

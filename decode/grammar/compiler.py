@@ -109,7 +109,7 @@ class Grammars:
 
     async def _compile(self, grammar: pb.Grammar, seconds: float) -> tuple[Sandbox, int]:
         with contextlib.ExitStack() as undo:
-            job = partial(matcher.compile_grammar, grammar.source, seconds)
+            job = partial(matcher.compile_grammar, grammar.source, grammar.client_grammar, seconds)
             sandbox = await self._fork_tokenizer(grammar, job, undo)
             try:
                 loaded = await receive(sandbox)
@@ -125,7 +125,7 @@ class Grammars:
         lines = grammar.source.split("\n")
         sources = ["start:" + lines[each.line].partition(":")[2] for each in grammar.schemas]
         with contextlib.ExitStack() as undo:
-            job = partial(matcher.check_each, sources, seconds)
+            job = partial(matcher.check_each, sources, grammar.client_grammar, seconds)
             sandbox = await self._fork_tokenizer(grammar, job, undo)
             for schema in grammar.schemas:
                 try:

@@ -33,7 +33,8 @@ class GrammarError(Exception):
         """Without `param`, it names the grammar's only schema, or else the tools."""
         if not self._is_clients:  # a router resumes the request after a 503
             return RequestError("the grammar's process was ended", status=503, code="grammar_lost")
-        param = param or (grammar.schemas[0].param if len(grammar.schemas) == 1 else "tools")
+        named = {schema.param for schema in grammar.schemas}
+        param = param or (named.pop() if len(named) == 1 else "tools")
         message = f"'{param}': the schema cannot be enforced: {self}"
         code = "unsupported_schema" if self._compiling else "invalid_grammar"
         return RequestError(message, param=param, code=code)

@@ -3,7 +3,9 @@
 Each job's process is forked from the one before. docs/api.md lists the limits.
 """
 
+import json
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from .sandbox import Channel, cpu_limit, limit_memory, memory_used
 
@@ -18,6 +21,7 @@ COMPILE_SECONDS = 5
 TOKEN_SECONDS = 1
 MEMORY_BYTES = 512 << 20
 
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 # A request whose masks take longer than this on average gets only the CPU time that is spare.
 _FAIR_SECONDS = 0.01
 # llguidance's own limits suit a process that must not stall, and refuse 500 optional properties.
@@ -79,22 +83,26 @@ def load_tokenizer(
 
 
 def compile_grammar(
-    source: str, seconds: float, channel: Channel, tokenizer: LLTokenizer
+    source: str, client_grammar: str, seconds: float, channel: Channel, tokenizer: LLTokenizer
 ) -> LLMatcher:
     before = memory_used()
     with cpu_limit(seconds):
-        matcher = _compile(source, channel, tokenizer)
+        matcher = _compile(source, client_grammar, channel, tokenizer)
     channel.send(Loaded(memory_used() - before))
     return matcher
 
 
 def check_each(
-    sources: Sequence[str], seconds: float, channel: Channel, tokenizer: LLTokenizer
+    sources: Sequence[str],
+    client_grammar: str,
+    seconds: float,
+    channel: Channel,
+    tokenizer: LLTokenizer,
 ) -> None:
     """Sends one `Loaded` for each grammar that compiles, up to the first that does not."""
     with cpu_limit(seconds):
         for source in sources:
-            _compile(source, channel, tokenizer)
+            _compile(source, client_grammar, channel, tokenizer)
             channel.send(Loaded(0))
 
 
@@ -137,7 +145,22 @@ def serve_masks(
             os.nice(19)
 
 
-def _compile(source: str, channel: Channel, tokenizer: LLTokenizer) -> LLMatcher:
+def with_client_grammar(source: str, client_grammar: str) -> str:
+    """Joins our Lark with a client's Lark or GBNF, which it refers to as @client."""
+    if not client_grammar:
+        return source
+    lark = gbnf_to_lark(client_grammar) if _GBNF_RULE.search(client_grammar) else client_grammar
+    grammars = [{"lark_grammar": source}, {"name": "client", "lark_grammar": lark}]
+    return json.dumps({"grammars": grammars})
+
+
+def _compile(
+    source: str, client_grammar: str, channel: Channel, tokenizer: LLTokenizer
+) -> LLMatcher:
+    try:
+        source = with_client_grammar(source, client_grammar)
+    except Exception as error:  # the converter raises nothing more specific
+        _refuse(channel, f"it is not valid GBNF: {error}")
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()  # some faults only show here
     if matcher.is_error():  # llguidance raises nothing

@@ -7,13 +7,13 @@ a time.
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from ...wire import worker_pb2 as pb
-from ..chat.conversation import CallStart, Part
+from ..chat.conversation import MessageBuilder
 from ..requests.prompt import Delta
 
 _SLICE_ITEMS = 128
@@ -28,7 +28,7 @@ class WholeChoice:
         self._index = index
         self._finish: str | None = None
         self._texts: list[str] = []
-        self._parts: list[tuple[Part, list[str]]] = []  # the first of each run, and the run's texts
+        self._parts = MessageBuilder()
         self._tokens, self._offsets = array("I"), array("Q")
         self._logprobs = pb.Output().logprobs
 
@@ -38,21 +38,11 @@ class WholeChoice:
         self._offsets.extend(delta.offsets)
         self._logprobs.extend(delta.logprobs)
         self._finish = delta.finish
-        for part in delta.parts:
-            if isinstance(part, CallStart):
-                self._parts.append((part, []))
-            elif self._parts and type(part) is type(self._parts[-1][0]):
-                self._parts[-1][1].append(part.text)
-            else:
-                self._parts.append((part, [part.text]))
+        self._parts.add(delta.parts)
 
     def joined(self) -> Delta:
-        parts = [
-            part if isinstance(part, CallStart) else replace(part, text="".join(texts))
-            for part, texts in self._parts
-        ]
         packed = self._tokens, self._offsets, self._logprobs
-        return Delta(self._index, "".join(self._texts), parts, *packed, self._finish)
+        return Delta(self._index, "".join(self._texts), self._parts.parts(), *packed, self._finish)
 
 
 @dataclass(frozen=True)

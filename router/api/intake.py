@@ -7,6 +7,7 @@ import asyncio
 import codecs
 import contextlib
 import gc
+import re
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ ParseJson = Callable[[], dict[str, Any]]
 _SIZE_CLASSES = ((64 << 10, 2), (1 << 20, 2), (MAX_BODY_BYTES, 1))  # the most bytes, and threads
 _CLASS_BYTES = 128 << 20  # of one class's bodies that are arriving, waiting or being parsed
 _SMALL_BYTES = 8 << 10
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,17 @@ def _brackets(body: bytes) -> int:
     return body.count(b"[") + body.count(b"{")
 
 
+def _loads(body: bytes) -> Any:
+    """Half a surrogate pair, as a client leaves when it cuts a tool's output, becomes U+FFFD."""
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    # Each escaped backslash is respelled first, so that every backslash left begins an escape.
+    return orjson.loads(_LONE_SURROGATE.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c")))
+
+
 def _parse(pieces: list[bytes]) -> dict[str, Any]:
     body = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
     pieces.clear()
@@ -113,7 +128,7 @@ def _parse(pieces: list[bytes]) -> dict[str, Any]:
         limits.check_value_counts([body], None)
     gc.disable()  # the collector would walk the new objects many times over, holding the GIL
     try:
-        data = orjson.loads(body)
+        data = _loads(body)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg:  # the parser's own limit, which is far above ours
             raise over_limit(None, MAX_BODY_DEPTH, "levels of nesting") from error

@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...common.errors import RequestError
@@ -23,6 +24,7 @@ class JobContext:
     fetch: Fetch
     limit: int  # the most tokens in a prompt and its reply
     threads: BodyThreads
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Job(ABC):
@@ -47,6 +49,22 @@ class Job(ABC):
     @abstractmethod
     def failure_events(self, error: RequestError) -> bytes:
         """The events that end a stream that has begun and cannot go on."""
+
+    def keep_alive(self) -> bytes:
+        """What a stream gets while it has nothing else, so that its client goes on waiting."""
+        return b": keep-alive\n\n"
+
+
+class StreamedError(RequestError):
+    """A refusal that a client understands only as a stream, with these events."""
+
+    def __init__(self, error: RequestError, events: bytes) -> None:
+        super().__init__(error.message, status=error.status, param=error.param, code=error.code)
+        self.events = events
+
+
+def named_event(body: Json) -> bytes:
+    return f"event: {body['type']}\n".encode() + server_sent_event(body)
 
 
 def server_sent_event(body: Json) -> bytes:

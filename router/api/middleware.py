@@ -1,4 +1,4 @@
-"""What every route passes through: the request id, the API key, and OpenAI-style error bodies."""
+"""What every route passes through: the request id, the API key, and error responses."""
 
 import logging
 import secrets
@@ -15,10 +15,12 @@ from ...common.errors import RequestError
 from ...common.log_fields import about
 from ..observability.logs import RequestInfo
 from ..observability.metrics import CLIENT_LEFT, COUNTED_PATHS, RouterMetrics
+from .errors import anthropic_error, openai_error
 
 log = logging.getLogger(__name__)
 
 _SCOPE_KEY = "warmturn.request"
+_HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 def request_info(scope: Scope) -> RequestInfo:
@@ -38,12 +40,14 @@ class RequestIdMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         info = scope[_SCOPE_KEY] = RequestInfo(Headers(scope=scope).get("x-request-id", ""))
         complete = False
+        id_headers = [b"x-request-id", *[b"request-id"] * is_anthropic(scope)]
 
         def watch(message: Message) -> Awaitable[None]:  # no coroutine: it runs for each token
             nonlocal complete
             if message["type"] == "http.response.start":
                 info.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", info.id.encode())]
+                ids = [(name, info.id.encode()) for name in id_headers]
+                message["headers"] = [*message["headers"], *ids]
             elif not message.get("more_body"):
                 complete = True
             return send(message)
@@ -77,7 +81,7 @@ class ApiKeyMiddleware:
         if scope["type"] == "lifespan" or self._admits(scope):
             await self._app(scope, receive, send)
             return
-        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        message = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key`"
         response = error_response(RequestError(message, status=401, code="invalid_api_key"), scope)
         response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, send)
@@ -85,34 +89,30 @@ class ApiKeyMiddleware:
     def _admits(self, scope: Scope) -> bool:
         if not self._key or scope["path"] in OPEN_PATHS:
             return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = secrets.compare_digest(key.strip().encode("latin-1"), self._key)
-        return matches and scheme.lower() == "bearer"
-
-
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {408: {"connection": "close"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return any(secrets.compare_digest(k.strip().encode("latin-1"), self._key) for k in keys)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {
-        "error": {
-            "message": error.message,
-            "type": _TYPES.get(error.status, kind),
-            "param": error.param,
-            "code": error.code,
-        }
-    }
-
-
 def error_response(error: RequestError, scope: Scope) -> Response:
     request_info(scope).code = error.code
-    return json_response(error_body(error), error.status, _HEADERS.get(error.status))
+    if is_anthropic(scope):
+        body = anthropic_error(error) | {"request_id": request_info(scope).id}
+    else:
+        body = openai_error(error)
+    return json_response(body, error.status, _HEADERS.get(error.status))
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """Both APIs have /v1/models, where only the client's header tells them apart."""
+    path: str = scope["path"]
+    is_shared = path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+    return is_shared or path.startswith("/v1/messages")
 
 
 def internal_error() -> RequestError:
@@ -120,7 +120,7 @@ def internal_error() -> RequestError:
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    """Makes every failure leave as an OpenAI error object, never as FastAPI's own body."""
+    """Makes every failure leave as its API's error object, never as FastAPI's own body."""
 
     async def handle(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

@@ -12,7 +12,7 @@ from ...common.log_fields import about
 from ..admission import Admission
 from ..requests.prompt_run import RouterServices
 from ..requests.request import ActiveRequest
-from .job import Job
+from .job import Job, StreamedError
 from .middleware import error_response, internal_error, request_info
 from .sinks import EventStream, WholeAnswer
 
@@ -23,6 +23,7 @@ class JobResponse(Response):
     """Admits a request, prepares its job, runs it and answers. A client that leaves cancels it.
 
     The headers wait for the first token, so that a failure until then has its own HTTP status.
+    Those of a stream wait only a few seconds, since clients give up on a silent server.
     """
 
     def __init__(
@@ -53,7 +54,11 @@ class JobResponse(Response):
                         sink = stream = EventStream(job, request, on_served, scope, send)
                     else:
                         sink = WholeAnswer(job, request, on_served, send)
-                    await request.run(sink)
+                    try:
+                        await request.run(sink)
+                    finally:
+                        if stream:
+                            stream.close()
                     await sink.end()
         except RequestError as error:
             await self._fail(error, stream, scope, receive, send)
@@ -69,10 +74,14 @@ class JobResponse(Response):
         receive: Receive,
         send: Send,
     ) -> None:
+        info = request_info(scope)
         if stream and stream.has_begun:
-            info = request_info(scope)
             info.status, info.code = error.status, error.code
             await stream.fail(error)
+            return
+        if isinstance(error, StreamedError):
+            await Response(error.events, media_type="text/event-stream")(scope, receive, send)
+            info.status, info.code = error.status, error.code
             return
         response = error_response(error, scope)
         if self._admission.draining:  # so that a retry can reach another router

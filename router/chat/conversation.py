@@ -1,9 +1,8 @@
 """A conversation, in the one form that every route reduces it to, and the parts of a reply."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Any, Literal, cast
 
 from ..limits import MAX_SCHEMA_DEPTH, deeper_than
@@ -35,6 +34,7 @@ class Message:
     calls: tuple[Call, ...] = ()
     name: str | None = None
     call_id: str | None = None  # the call that a tool message answers
+    param: str = field(default="", compare=False)  # its path in the request
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,7 @@ class Tool:
     parameters: dict[str, Any]
     strict: bool
     param: str  # the path of `parameters` in the request, for errors
+    enforced: dict[str, Any] | None = None  # a narrower schema for the grammar, which is not shown
 
 
 @dataclass(frozen=True)
@@ -55,21 +56,22 @@ class Conversation:
     template_variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     cache_salt: str = ""
-
-
-def in_call_order(messages: Sequence[Message]) -> list[Message]:
-    """Sorts tool results by their calls, since most templates show a result without its call id."""
-    ordered: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        calls = ordered[-1].calls if are_results and ordered else ()
-        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(message.call_id, len(places)))
-    return ordered
+    prefill: Message | None = None  # the start of the reply, which the model continues
 
 
 @dataclass(frozen=True)
 class Schema:
     value: dict[str, Any]
+    param: str
+    strict: bool = True  # what cannot be enforced is an error, and is not left out
+
+
+@dataclass(frozen=True)
+class TextConstraint:
+    """Structured output that is not JSON."""
+
+    kind: Literal["regex", "choice", "grammar"]
+    texts: Sequence[str]  # only a choice has several
     param: str
 
 
@@ -77,26 +79,20 @@ class Schema:
 class ReplyRules:
     """What a reply may be, from `tools`, `tool_choice` and the response format."""
 
-    offered: Sequence[Tool] = ()  # in the prompt
+    offered: Sequence[Tool] = ()  # all that the model has been shown
     allowed: Sequence[Tool] = ()  # those that may be called
     must_call: bool = False
     parallel: bool = True
-    answer: Schema | None = None  # structured output: a reply that is no call must fit this
+    answer: Schema | TextConstraint | None = None  # a reply that is no call must fit this
+    aliases: Mapping[str, str] = field(default_factory=dict)  # tools' names, by shorter ones
 
     @property
     def allows_prose(self) -> bool:
         return not (self.must_call or self.answer)
 
 
-@dataclass(frozen=True)
-class ReasoningFormat:
-    """The tags around a model's reasoning."""
-
-    opener: str
-    closer: str
-
-
-REASONING_FORMATS = ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]")
+# Where the prompt leaves the model: free to think, in a thought, past one, or in a prefill.
+ReplyStart = Literal["free", "thinking", "answering", "continuing"]
 
 
 # The parts that a reply is split into as it streams. They are not frozen, which is slower to build.
@@ -129,27 +125,42 @@ Part = Reasoning | Content | CallStart | Arguments
 
 
 class MessageBuilder:
-    """Joins parts into a message. It keeps only strings, which the GC need not walk."""
+    """Joins parts, in linear time. It keeps mostly strings, which the GC need not walk."""
 
     def __init__(self) -> None:
-        self._reasoning: list[str] = []
-        self.content: list[str] = []
-        self._calls: list[tuple[CallStart, list[str]]] = []
+        self._runs: list[tuple[Part, list[str]]] = []  # the first part of each, and its texts
+        self._kind: type[Part] = CallStart  # of the last run
 
     def add(self, parts: Iterable[Part]) -> None:
         for part in parts:
-            if isinstance(part, Content):
-                self.content.append(part.text)
-            elif isinstance(part, Reasoning):
-                self._reasoning.append(part.text)
-            elif isinstance(part, Arguments):
-                self._calls[part.index][1].append(part.text)
+            if isinstance(part, CallStart):
+                self._runs.append((part, []))
+            elif type(part) is self._kind:
+                self._runs[-1][1].append(part.text)
             else:
-                self._calls.append((part, []))
+                self._runs.append((part, [part.text]))
+            self._kind = type(part)
+
+    def parts(self) -> list[Part]:
+        """The parts so far, with neighbours of one kind merged."""
+        return [
+            part if isinstance(part, CallStart) else replace(part, text="".join(texts))
+            for part, texts in self._runs
+        ]
 
     def message(self) -> Message:
-        calls = (Call(start.id, start.name, "".join(pieces)) for start, pieces in self._calls)
-        return Message("assistant", "".join(self.content), "".join(self._reasoning), tuple(calls))
+        content: list[str] = []
+        reasoning: list[str] = []
+        calls: list[tuple[CallStart, list[str]]] = []
+        for part, texts in self._runs:
+            if isinstance(part, CallStart):
+                calls.append((part, []))
+            elif isinstance(part, Arguments):
+                calls[part.index][1].extend(texts)
+            else:
+                (content if isinstance(part, Content) else reasoning).extend(texts)
+        made = tuple(Call(start.id, start.name, "".join(pieces)) for start, pieces in calls)
+        return Message("assistant", "".join(content), "".join(reasoning), made)
 
 
 def join_parts(parts: Iterable[Part]) -> Message:

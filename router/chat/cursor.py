@@ -12,7 +12,7 @@ _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 Emit = Callable[[str], None]
 
-_WINDOW = 256  # a search copies this many characters at a time, however many are unread
+WINDOW = 256  # a search copies this many characters at a time, however many are unread
 
 
 class Cursor:
@@ -57,6 +57,28 @@ class Cursor:
         self.position += len(literal)
         return True
 
+    def take_words(self, frame: str) -> Reading[bool]:
+        """Moves past `frame` if that comes next, with any space or none where it has some."""
+        start = self.position
+        for word in frame.split():
+            if not (yield from self.take(word)):
+                self.position = start
+                return False
+        return True
+
+    def comes_next(self, frame: str) -> Reading[bool]:
+        start = self.position
+        comes = yield from self.take_words(frame)
+        self.position = start
+        return comes
+
+    def after_space(self) -> Reading[str]:
+        """The next character that is not space, or nothing at the end. The cursor stays."""
+        start = self.position
+        yield from self.skip_space()
+        character, self.position = self.at(self.position, 1), start
+        return character
+
     def word(self) -> Reading[str]:
         start = self.position
         while (next_ := (yield from self.peek())) and (next_.isalnum() or next_ in "_-.:/"):
@@ -65,13 +87,13 @@ class Cursor:
 
     def rest(self) -> str:
         """Consumes all the text that has arrived."""
-        return self._advance_to(self.length)
+        return self.advance_to(self.length)
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[tuple[bool, str]]:
         """Emits the text before a marker. Returns whether one came, and what was not emitted:
         the marker with the space before it, or at the end what might have become that.
         """
-        size = _WINDOW + max(map(len, markers))
+        size = WINDOW + max(map(len, markers))
         scan = self.position  # there is only space between the position and here
         while True:
             window = self.at(scan, size)
@@ -79,40 +101,20 @@ class Cursor:
             found = [(start, start + len(m)) for m in markers if (start := window.find(m)) >= 0]
             start, end = min(found or [(_possible_start(window, m), len(window)) for m in markers])
             if certain := len(window[:start].rstrip()):
-                emit(self._advance_to(scan + certain))
+                emit(self.advance_to(scan + certain))
             if found or (is_last and self.ended):
-                return bool(found), self._advance_to(scan + end)
+                return bool(found), self.advance_to(scan + end)
             scan += start
             if is_last:
                 yield
 
-    def json_value(self, emit: Emit) -> Reading[bool]:
-        """Emits one value as it is written, and returns whether it was whole. Only brackets and
-        strings are checked: what is wrong inside them is for the client to tell the model.
-        """
-        depth, in_string, escaped = 0, False, False
-        while (yield from self.peek()):
-            window = self.at(self.position, _WINDOW)
-            for index, character in enumerate(window, self.position):
-                if in_string:
-                    in_string = escaped or character != '"'
-                    escaped = not escaped and character == "\\"
-                elif character == "<" or (not depth and character in ",}]"):
-                    emit(self._advance_to(index))
-                    return not depth
-                elif character == '"':
-                    in_string = True
-                else:
-                    depth += (character in "{[") - (character in "}]")
-                if not depth and not in_string and character in '"}]':
-                    emit(self._advance_to(index + 1))
-                    return True
-            emit(self._advance_to(self.position + len(window)))
-        return False
-
-    def _advance_to(self, position: int) -> str:
+    def advance_to(self, position: int) -> str:
         start, self.position = self.position, position
         return self.since(start)
+
+
+def ignore(text: str) -> None:
+    """The `Emit` for text that is skipped."""
 
 
 def _possible_start(text: str, marker: str) -> int:

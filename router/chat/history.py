@@ -2,19 +2,40 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from .conversation import Call, Conversation, Message
+from .divergence import Divergence, Outline, find_divergence
+from .json_schema import properties_of
+from .reasoning import REASONING_VARIABLES
 from .rendering import StoredReply
+from .tool_formats.base import to_json
 
 Fetch = Callable[[Sequence[bytes]], Awaitable[dict[bytes, bytes]]]
 
-_VERSION = "turn 3"  # in every key, since routers of different releases share the records
+_VERSION = "turn 4"  # in every key, since routers of different releases share the records
 _SORTED = json.JSONEncoder(sort_keys=True)
+_CHANGE_OF_FOLDER = re.compile(r"\Acd [^&\n]+&& *")
+
+
+@dataclass(frozen=True)
+class FoundRecords:
+    own: bytes | None = None  # of the latest known turn that has the same messages before it
+    previous: bytes | None = None  # of the turn before this one, even if the client has changed it
+
+
+class _Hashed(NamedTuple):
+    """A message's own hash, and the exact and loose keys of the conversation up to its end."""
+
+    meaning: bytes
+    exact: bytes
+    loose: bytes
 
 
 class History:
@@ -25,76 +46,116 @@ class History:
     date and the sampled ids of all the replies so far, and the next turn renders with those.
 
     A record has two keys, both hashes of the messages up to its reply. The exact key holds it. The
-    loose key leaves out what clients often change (space, reasoning, call ids), and points to the
-    exact key. One record serves the whole next turn, and no other conversation can change it. A
-    missing record only costs reuse: the text is then tokenized as it is.
+    loose key leaves out what clients often change (space, reasoning, call ids, default arguments),
+    and points to the exact key. One record serves the whole next turn, and no other conversation
+    can change it. A missing record only costs reuse: the text is then tokenized as it is.
+
+    Two more keys point to it, and serve only to explain a cold turn: one made of the reply alone,
+    which outlives a change before it, and one made of all before the reply.
     """
 
     def __init__(self, model_identity: str, conversation: Conversation) -> None:
         self.conversation, self._messages = conversation, conversation.messages
-        tools = [[tool.name, tool.description, tool.parameters] for tool in conversation.tools]
-        context = [model_identity, conversation.cache_salt, tools, conversation.template_variables]
-        start = digest([_VERSION, context])
-        self._exact, self._loose = _hash(b"is" + start), _hash(b"like" + start)
-        self._carried = b""
-        self._replies: list[tuple[bytes, bytes]] = []  # the exact and loose key after each reply
+        tools, variables = conversation.tools, conversation.template_variables
+        self._tools = {tool.name: tool for tool in tools}
+        listed = [_short(orjson.dumps([t.name, t.description, t.parameters])) for t in tools]
+        lasting = {name: x for name, x in variables.items() if name not in REASONING_VARIABLES}
+        self._tenant = digest([_VERSION, model_identity, conversation.cache_salt])
+        start = self._tenant + digest([listed, lasting])
+        self._hashed = [_Hashed(b"", _hash(b"is" + start), _hash(b"like" + start))]
         for message in self._messages:
-            self._exact, self._loose = self._keys_after(message)
-            if message.role == "assistant":
-                self._replies.append((self._exact, self._loose))
+            self._hashed.append(self._hash_next(message))
+        self._outline = Outline(
+            digest(variables).hex(),
+            listed,
+            [each.meaning[:6].hex() for each in self._hashed[1:]],
+            list(map(_reasoning_digest, self._messages)),
+        )
+        self._carried = b""
 
-    async def find_record(self, fetch: Fetch) -> bytes | None:
-        """The record of the latest turn that is known and still has the same messages before it."""
-        if not self._replies:
-            return None
+    async def find_records(self, fetch: Fetch) -> FoundRecords:
+        replies = [i for i, message in enumerate(self._messages) if message.role == "assistant"]
+        if not replies:
+            return FoundRecords()
         # The exact key is asked for alone, since this router usually has it and calls no worker.
-        latest = self._replies[-1][0]
-        if record := (await fetch([latest])).get(latest):
-            return record
-        keys = [loose for _, loose in reversed(self._replies)]
-        pointers = await fetch(keys)
-        target = next((pointers[key] for key in keys if key in pointers), None)
-        return (await fetch([target])).get(target) if target else None
+        last = replies[-1]
+        before, latest = self._hashed[last : last + 2]
+        if record := (await fetch([latest.exact])).get(latest.exact):
+            return FoundRecords(record, record)
+        own = [self._hashed[index + 1].loose for index in reversed(replies)]
+        previous = [latest.loose, *self._explaining_keys(before, self._messages[last], latest)]
+        pointers = await fetch([*own, *previous[1:]])
+        targets = [
+            next((pointers[k] for k in keys if k in pointers), b"") for keys in (own, previous)
+        ]
+        found = await fetch([*{*targets} - {b""}]) if any(targets) else {}
+        return FoundRecords(*map(found.get, targets))
 
     def restore(self, record: bytes) -> tuple[datetime, dict[int, StoredReply]]:
         """The conversation's date, and its sampled replies by their index among the messages."""
-        date, entries = orjson.loads(record)
+        date, entries = orjson.loads(record.partition(b"\n")[2])
         replies = {
             index: StoredReply(lead, tokens)
             for index, reasoning, lead, tokens in entries
             # The ids hold the reasoning, which a client may have left out on purpose.
-            if reasoning == _reasoning_digest(self._messages[index])
+            if reasoning == self._outline.reasonings[index]
         }
         return datetime.fromisoformat(date), replies
 
+    def compare(self, record: bytes, restored: Mapping[int, StoredReply]) -> Divergence | None:
+        reusable, *outline = orjson.loads(record.partition(b"\n")[0])
+        old = Outline(*outline)
+        return find_divergence(old, self._outline, self.conversation, restored, reusable)
+
     def carry(self, replies: Mapping[int, StoredReply]) -> None:
         """Serializes the earlier replies for this turn's record, as `records` runs on the loop."""
-        entries = (
-            _entry(index, self._messages[index], stored) for index, stored in replies.items()
-        )
-        self._carried = b",".join(entries)
+        reasonings = self._outline.reasonings
+        self._carried = b",".join(_entry(i, reasonings[i], each) for i, each in replies.items())
 
     def records(
-        self, reply: Message, stored: StoredReply | None, date: datetime
+        self, reply: Message, stored: StoredReply | None, date: datetime, reusable: int
     ) -> dict[bytes, bytes]:
-        latest = _entry(len(self._messages), reply, stored) if stored else b""
+        """A record is a line with `reusable` and the outline, and one with the date and the ids."""
+        old, hashed, reasoning = self._outline, self._hash_next(reply), _reasoning_digest(reply)
+        messages = [*old.messages, hashed.meaning[:6].hex()]
+        outline = [reusable, old.variables, old.tools, messages, [*old.reasonings, reasoning]]
+        latest = _entry(len(self._messages), reasoning, stored) if stored else b""
         entries = orjson.Fragment(b"[%b]" % b",".join(filter(None, [self._carried, latest])))
-        exact, loose = self._keys_after(reply)
-        return {exact: orjson.dumps([date.isoformat(), entries]), loose: exact}
+        record = orjson.dumps(outline) + b"\n" + orjson.dumps([date.isoformat(), entries])
+        pointers = [hashed.loose, *self._explaining_keys(self._hashed[-1], reply, hashed)]
+        if (shortened := tuple(map(_without_change_of_folder, reply.calls))) != reply.calls:
+            pointers.append(self._hash_next(replace(reply, calls=shortened)).loose)
+        return {hashed.exact: record} | dict.fromkeys(pointers, hashed.exact)
 
-    def _keys_after(self, message: Message) -> tuple[bytes, bytes]:
-        """The exact and loose keys after one more message. Its text is hashed only once."""
-        content, about = message.content, message.name
+    def _explaining_keys(self, before: _Hashed, reply: Message, hashed: _Hashed) -> list[bytes]:
+        own = reply.calls[0].id.encode() if reply.calls else before.meaning + hashed.meaning
+        return [_hash(b"reply" + self._tenant + own), _hash(b"before" + before.loose)]
+
+    def _hash_next(self, message: Message) -> _Hashed:
+        """Hashes a message that follows all those so far. Its text is hashed only once."""
+        content, about, last = message.content, message.name, self._hashed[-1]
         details: list[object] = [message.call_id]
         if message.role == "assistant":
-            calls = [[call.name, _meaning(call)] for call in message.calls]
+            calls = [[call.name, self._gist(call)] for call in message.calls]
             about, content = digest(calls).hex() if calls else "", content.strip()
             start = len(message.content) - len(message.content.lstrip())
             space = message.content[:start], message.content[start + len(content) :]
             details += [space, message.reasoning, [call.id for call in message.calls]]
         meaning = _hash(orjson.dumps([message.role, about]) + content.encode())
-        exact = _hash(self._exact + meaning + orjson.dumps(details))
-        return exact, _hash(self._loose + meaning)
+        exact = _hash(last.exact + meaning + orjson.dumps(details))
+        return _Hashed(meaning, exact, _hash(last.loose + meaning))
+
+    def _gist(self, call: Call) -> Any:
+        """A call's arguments, less the defaults that a client may have filled in."""
+        arguments, tool = call.parsed_arguments(), self._tools.get(call.name)
+        if tool and isinstance(arguments, dict):
+            schemas = properties_of(tool.parameters)
+            arguments = {
+                name: value
+                for name, value in arguments.items()
+                if not (isinstance(s := schemas.get(name), dict) and s.get("default", ...) == value)
+            }
+        return _plain(arguments)
 
 
 def digest(value: Any) -> bytes:
@@ -105,18 +166,36 @@ def _hash(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
 
 
-def _entry(index: int, message: Message, stored: StoredReply) -> bytes:
-    return orjson.dumps([index, _reasoning_digest(message), stored.lead, stored.tokens])
+def _short(data: bytes) -> str:
+    return _hash(data)[:8].hex()
+
+
+def _entry(index: int, reasoning: str, stored: StoredReply) -> bytes:
+    return orjson.dumps([index, reasoning, stored.lead, stored.tokens])
 
 
 def _reasoning_digest(message: Message) -> str:
-    return _hash(reasoning.encode()).hex() if (reasoning := message.reasoning.strip()) else ""
+    return _short(reasoning.encode()) if (reasoning := message.reasoning.strip()) else ""
 
 
-def _meaning(call: Call) -> Any:
-    """A call's arguments with whole numbers as ints, since JavaScript sends 1.0 back as 1."""
+def _plain(value: Any) -> Any:
+    """A value without what clients change in arguments before they send a call back.
 
-    def number(text: str) -> float:
-        return int(value) if (value := float(text)).is_integer() else value
+    JavaScript writes 1.0 as 1. Claude Code makes 1 of "1", and strips the ends of lines.
+    """
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, str):
+        return "\n".join(map(str.rstrip, value.split("\n")))
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
-    return json.loads(json.dumps(call.parsed_arguments()), parse_float=number)
+
+def _without_change_of_folder(call: Call) -> Call:
+    """Claude Code drops `cd FOLDER &&` from a command when it is in that folder already."""
+    arguments = call.parsed_arguments() if "cd " in call.arguments else None
+    if not (isinstance(arguments, dict) and isinstance(command := arguments.get("command"), str)):
+        return call
+    shortened = arguments | {"command": _CHANGE_OF_FOLDER.sub("", command)}
+    return call if shortened == arguments else replace(call, arguments=to_json(shortened))

@@ -7,17 +7,22 @@
 3. `encode_segments` tokenizes the text, and puts in the stored replies' ids as they were sampled.
 """
 
+import contextlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache
 
-from ..limits import check_text, far_over_context
+from ...common.errors import RequestError
+from ..limits import ContextOverflow, check_text
+from ..text.chat_template import OverBudget
 from ..text.markers import MarkerSet
 from ..text.tokenizer import Piece, Tokenizer
-from .chat_format import ChatFormat, Mark
-from .conversation import Call, Conversation, Message, ReasoningFormat, Tool
+from .chat_format import ChatFormat
+from .conversation import Call, Conversation, Message, Tool
+from .layout import Mark, Marks, ToolLayout
+from .reasoning import ReasoningFormat
 from .tool_formats.base import to_json
 
 _OPEN, _CLOSE, _REPLY = "o", "c", "r"
@@ -68,48 +73,52 @@ def render(
     stored: Mapping[int, StoredReply],
     now: datetime,
 ) -> Rendering:
+    """If the template fails on tools or calls, they are written as text."""
+    layout, end_texts = chat_format.layout, chat_format.end_texts
+    try:
+        return _render(layout, end_texts, conversation, stored, now)
+    except RequestError as error:
+        has_tools = conversation.tools or any(message.calls for message in conversation.messages)
+        if has_tools and not isinstance(error.__cause__, OverBudget):
+            for plainer in layout.fallbacks():
+                with contextlib.suppress(RequestError):
+                    return _render(plainer, end_texts, conversation, stored, now)
+        raise
+
+
+def _render(
+    layout: ToolLayout,
+    end_texts: Sequence[str],
+    conversation: Conversation,
+    stored: Mapping[int, StoredReply],
+    now: datetime,
+) -> Rendering:
     nonce = secrets.token_hex(12)  # no client can guess it, and no filter escapes it
-    messages = list(conversation.messages)
-    for index in stored:
-        messages[index] = _stand_in(chat_format, messages[index], nonce + _REPLY)
-    with_stand_ins = replace(conversation, messages=messages)
 
     def run(mark: Mark) -> str:
-        arranged, variables = chat_format.layout.arrange(with_stand_ins, mark)
-        return chat_format.template.render(
-            arranged, conversation.add_generation_prompt, variables, now
-        )
+        return layout.render(conversation, Marks(mark, nonce + _REPLY, stored), now)
 
     def mark(text: str) -> str:
         """Wraps a client's text in marks. Its outer space stays outside, for templates to trim."""
-        if text == nonce + _REPLY:
-            return text
         start = len(text) - len(text.lstrip())
         end = max(len(text.rstrip()), start)
         return f"{text[:start]}{nonce}{_OPEN}{text[start:end]}{nonce}{_CLOSE}{text[end:]}"
 
     plain, marked = run(str), run(mark)
     if marked.replace(nonce + _OPEN, "").replace(nonce + _CLOSE, "") == plain:
-        replies = [(stored[index], bool(messages[index].calls)) for index in sorted(stored)]
-        if segments := _split(chat_format, marked.split(nonce), replies):
+        messages, writes_calls = conversation.messages, layout.writes_calls
+        replies = [(stored[i], writes_calls and bool(messages[i].calls)) for i in sorted(stored)]
+        if segments := _split(end_texts, marked.split(nonce), replies):
             last = segments[-1]
             assert isinstance(last, TemplateText)
             return Rendering(segments, stored, last.text)
     if stored:
-        return render(chat_format, conversation, {}, now)
+        return _render(layout, end_texts, conversation, {}, now)
     return Rendering([TemplateText(plain)], {}, None)
 
 
-def _stand_in(chat_format: ChatFormat, message: Message, anchor: str) -> Message:
-    """What the template renders in place of a stored reply, so that its place can be found."""
-    # A template that writes calls may also check that a result follows one.
-    if message.calls and chat_format.layout.writes_calls:
-        return Message("assistant", calls=(Call(message.calls[0].id, anchor, "{}"),))
-    return Message("assistant", anchor)
-
-
 def _split(
-    chat_format: ChatFormat, pieces: list[str], replies: list[tuple[StoredReply, bool]]
+    end_texts: Sequence[str], pieces: list[str], replies: list[tuple[StoredReply, bool]]
 ) -> list[Segment] | None:
     """Makes segments of the text between marks. None if the template lost or repeated a mark."""
     kinds = "".join(piece[:1] for piece in pieces[1:])
@@ -122,9 +131,7 @@ def _split(
             segments.append(UserText(text) if kind == _OPEN else TemplateText(text))
             continue
         reply, is_call = next(waiting)
-        end = min(
-            (at for token in chat_format.end_texts if (at := text.find(token)) >= 0), default=-1
-        )
+        end = min((at for token in end_texts if (at := text.find(token)) >= 0), default=-1)
         if is_call and end < 0:
             return None
         # Before the end token is the rest of the stand-in's call, or padding.
@@ -174,7 +181,7 @@ def encode_segments(
     known = {piece: tokenizer.pieces.get(piece) for piece in distinct}
     new = [piece for piece, tokens in known.items() if tokens is None]
     if tokenizer.is_far_over(most, "".join(piece.text for piece in new)):
-        raise far_over_context("messages", most)
+        raise ContextOverflow("messages", most)
     for piece in new:
         known[piece] = encoded = tokenizer.encode_template(piece.text, piece.typed)
         tokenizer.pieces.put(piece, encoded)
@@ -185,11 +192,10 @@ def encode_segments(
         after_reply = len(tokens)
         for piece in run:
             tokens += known[piece] or ()
-        # The template decides whether a reply is followed by an end token, and the sampled ids
-        # which one, so one of the two is dropped.
+        # The template decides which end token follows a reply, if any. That costs no reuse, since
+        # a reply's last token was never computed.
         if reply and reply[-1] in end_tokens:
-            has_own = len(tokens) > after_reply and tokens[after_reply] in end_tokens
-            del tokens[after_reply if has_own else after_reply - 1]
+            del tokens[after_reply - 1]
     return tokens
 
 
@@ -218,6 +224,7 @@ def disguise_markers(
     return replace(
         conversation,
         messages=[_message(message, markers, tags_kept) for message in conversation.messages],
+        prefill=conversation.prefill and _message(conversation.prefill, markers, tags_kept),
         tools=[_tool(tool, markers) for tool in conversation.tools],
         template_variables=markers.disguise_json(conversation.template_variables),
     )

@@ -51,6 +51,7 @@ class Cluster:
         self._wait_seconds = settings.worker_wait_seconds
         self._changed = asyncio.Event()
         self._stopped = False
+        self._unpinning: set[asyncio.Task[bool]] = set()
 
     @property
     def links(self) -> list[WorkerLink]:
@@ -115,6 +116,21 @@ class Cluster:
             self._records.put(records)
             found |= {record.key: record.value for record in records}
         return found
+
+    async def replace_records(self, values: Mapping[bytes, bytes]) -> bool:
+        """Overwrites records here and on every decode worker. False if one did not confirm it."""
+        records = pb.Records(records=self.keep_records(values))
+        links = [link for link in self.decode if link.connected]
+        answers = await asyncio.gather(*(link.tell(link.client.Store, records) for link in links))
+        return bool(answers) and all(answers)
+
+    def unpin(self, session: bytes) -> None:
+        """Asks every decode worker to release a session's pins, and waits for none."""
+        for link in self.decode:
+            if link.connected:
+                task = asyncio.create_task(link.tell(link.client.Unpin, pb.Session(digest=session)))
+                self._unpinning.add(task)
+                task.add_done_callback(self._unpinning.discard)
 
     def stop(self) -> None:
         """Fails every request, running or waiting."""

@@ -5,7 +5,9 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
+
+from google.protobuf.message import Message
 
 from ...common.outbox import Outbox
 from ...wire import rpc
@@ -123,6 +125,14 @@ class WorkerLink(WorkerView):
         except Exception:  # a record only saves work, so no failure to get one may fail a request
             return ()
         return answer.records
+
+    async def tell(self, method: Callable[..., Any], message: Message) -> bool:
+        """Makes a short call of `client` that has no answer. Returns whether it arrived."""
+        try:
+            await rpc.answer_of(method(message, timeout=_RECALL_SECONDS))
+        except rpc.CALL_ERRORS:
+            return False
+        return True
 
     def fail_requests(self, problem: str, code: str) -> None:
         if self._stream is not None:

@@ -1,24 +1,31 @@
 """The router's Prometheus metrics. Label values come from fixed lists, never from a client."""
 
+import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from itertools import accumulate, product
+from typing import get_args
 
 from prometheus_client import Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ...common.metrics import new_registry, seconds_bounds
+from ..chat.divergence import ChangedPart
 
 COUNTED_PATHS = (
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
     "/tokenize",
     "/detokenize",
 )
 CLIENT_LEFT = 499
 _CODES = (200, 400, 401, 404, 408, 413, 429, CLIENT_LEFT, 500, 503)
+_COLD_TURNS = 10
 _ROUTES, _TURNS = ("local", "remote"), ("first", "later")
 _RATIO_BOUNDS = (0.1, 0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 10)
 
@@ -40,6 +47,9 @@ class RouterMetrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens in prompts.", "route", "turn")
         self.reused_tokens = counter(
             "reused_tokens", "Prompt tokens that no worker computed.", "route", "turn"
+        )
+        self.cold_turns = ColdTurns(
+            counter("diverged_tokens", "Tokens not reused because a client changed them.", "part")
         )
         self.tokens = _TokenMetrics()
         registry.register(self.tokens)
@@ -72,6 +82,21 @@ class RouterMetrics:
     def render(self) -> bytes:
         """The text of /metrics. That route needs no API key, so this calls no worker."""
         return generate_latest(self.registry)
+
+
+class ColdTurns:
+    """Counts what clients' changes to their history cost, and keeps the latest for /status."""
+
+    def __init__(self, tokens: Counter) -> None:
+        self._tokens = tokens
+        self.latest: deque[dict[str, object]] = deque(maxlen=_COLD_TURNS)  # the newest first
+        for part in get_args(ChangedPart):
+            tokens.labels(part)
+
+    def add(self, request_id: str, part: ChangedPart, cause: str, tokens: int) -> None:
+        self._tokens.labels(part).inc(tokens)
+        turn = {"request_id": request_id, "time": int(time.time()), "cause": cause}
+        self.latest.appendleft({**turn, "tokens": tokens})
 
 
 class _TokenMetrics(Collector):

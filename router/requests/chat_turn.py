@@ -4,76 +4,94 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from ...common.errors import RequestError
-from ..chat.conversation import Conversation, Message, ReplyRules, in_call_order
-from ..chat.history import History
+from ..chat.conversation import Conversation, Message, ReplyRules, ReplyStart
+from ..chat.history import FoundRecords, History
+from ..chat.normalize import normalize
+from ..chat.reasoning import ReasoningWish
 from ..chat.rendering import StoredIds, StoredReply, disguise_markers, encode_segments, render
 from ..chat.reply_parser import ReplyParser
 from ..limits import check_text, check_value_counts
 from ..model import Model
+from ..text.stop_strings import StopStrings
 from .prompt import Choice, TurnEnd
 
 
-def read_history(model: Model, conversation: Conversation) -> History:
-    """Checks and hashes a conversation, so that its previous turn's record can be fetched."""
-    if (chat_format := model.chat_format) is None:
-        raise RequestError(
-            f"{model.name} has no chat template: use /v1/completions, or start the server "
-            "with --chat-template",
-            param="messages",
-        )
-    _check_size(conversation.messages)
+def read_history(model: Model, conversation: Conversation, wish: ReasoningWish) -> History:
+    """Checks, normalizes and hashes a conversation, so that its last turn's record can be found."""
+    chat_format, prefill = model.format_for(conversation), conversation.prefill
+    _check_size([*conversation.messages, *filter(None, [prefill])])
+    replying = conversation.add_generation_prompt or prefill is not None
+    variables = chat_format.reasoning_control.variables(wish, model.template_defaults)
+    normalized = replace(
+        conversation,
+        messages=normalize(conversation.messages, chat_format.takes, replying),
+        template_variables=variables | conversation.template_variables,
+    )
     identity = f"{model.config_digest} {chat_format.tools.name} {chat_format.template.digest}"
-    return History(identity, replace(conversation, messages=in_call_order(conversation.messages)))
+    return History(identity, normalized)
 
 
 class ChatTurn:
     """Renders and tokenizes a conversation, with earlier replies as the ids that were sampled.
 
-    It is CPU work, to be built off the event loop. `record` is what `history.find_record` gave. A
-    prompt far over `limit` tokens is refused early; one that is accepted may still be over.
+    It is CPU work, to be built off the event loop. A prompt far over `limit` tokens is refused
+    early; one that is accepted may still be over.
     """
 
-    def __init__(self, model: Model, history: History, record: bytes | None, limit: int) -> None:
-        assert model.chat_format, "`read_history` has checked"
-        self.model, self.chat_format, self._history = model, model.chat_format, history
+    def __init__(self, model: Model, history: History, records: FoundRecords, limit: int) -> None:
         self.conversation = conversation = history.conversation
-        self._date, replies = history.restore(record) if record else (datetime.now(), {})
+        self.model, self.chat_format, self._history = model, model.format_for(conversation), history
+        self._date, replies = history.restore(records.own) if records.own else (datetime.now(), {})
         tokenizer, salt = model.tokenizer, conversation.cache_salt
         disguised = disguise_markers(conversation, tokenizer.markers, self.chat_format.reasoning)
         self.rendering = rendering = render(self.chat_format, disguised, replies, self._date)
         self.tokens = encode_segments(rendering.segments, tokenizer, model.end_tokens, limit, salt)
         history.carry(rendering.restored)
+        previous = records.previous
+        self.divergence = history.compare(previous, rendering.restored) if previous else None
 
     @property
     def follows_a_reply(self) -> bool:
         return any(message.role == "assistant" for message in self.conversation.messages)
 
     @property
-    def thinking(self) -> bool | None:
-        """True if the prompt ends by opening reasoning, False by closing it, None by neither."""
+    def start(self) -> ReplyStart:
         tags, last = self.chat_format.reasoning, self.rendering.segments[-1]
-        if tags is None or isinstance(last, StoredIds):
-            return False
-        ending = last.text.rstrip()
-        return ending.endswith(tags.opener) if ending.endswith((tags.opener, tags.closer)) else None
+        ending = "" if isinstance(last, StoredIds) else last.text.rstrip()
+        if self.conversation.prefill:
+            is_open = tags and ending.rfind(tags.opener) > ending.rfind(tags.closer)
+            return "thinking" if is_open else "continuing"
+        if tags and ending.endswith(tags.opener):
+            return "thinking"
+        return "answering" if tags and ending.endswith(tags.closer) else "free"
 
-    def new_parser(self, rules: ReplyRules) -> ReplyParser:
+    def new_parser(self, rules: ReplyRules, stops: StopStrings) -> ReplyParser:
         chat_format = self.chat_format
-        return ReplyParser(chat_format.tools, rules, chat_format.reasoning, bool(self.thinking))
+        return ReplyParser(chat_format.tools, rules, chat_format.reasoning, self.start, stops)
 
-    def end(self, choice: Choice) -> TurnEnd:
-        """The tools that a finished choice calls, and the records for the next turn."""
-        reply, messages = choice.message(), self.conversation.messages
+    def end(self, choice: Choice, reply: Message | None = None) -> TurnEnd:
+        """The tools that a finished choice calls, and the records for the next turn.
+
+        `reply` is the choice's message as the client will send it back, if that is not as it was.
+        """
+        reply, conversation = reply or choice.message(), self.conversation
         stored, lead = None, self.rendering.lead
         tokens = choice.tokens_as_seen(self.model.end_tokens)
+        if prefill := conversation.prefill:
+            content, reasoning = (
+                prefill.content + reply.content,
+                prefill.reasoning + reply.reasoning,
+            )
+            reply = replace(reply, content=content, reasoning=reasoning)
         # The ids can be restored only if the template opened a new assistant message for them.
-        is_own_turn = self.conversation.add_generation_prompt and messages[-1].role != "assistant"
+        is_own_turn = conversation.add_generation_prompt or prefill is not None
+        is_own_turn &= all(message.role != "assistant" for message in conversation.messages[-1:])
         if lead is not None and tokens is not None and is_own_turn:
             stored = StoredReply(lead, tokens)
+        reusable = len(self.tokens) + max(len(tokens or ()) - 1, 0)
         return TurnEnd(
             tools=[call.name for call in reply.calls] if choice.finish == "tool_calls" else [],
-            records=self._history.records(reply, stored, self._date),
+            records=self._history.records(reply, stored, self._date, reusable),
         )
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...wire import worker_pb2 as pb
-from ..chat.conversation import Message, Part, append_parts
+from ..chat.conversation import Message, Part, append_parts, join_parts
+from ..chat.divergence import Divergence
 from ..chat.reply_parser import ReplyParser
 from ..routing.placement import Route
 from ..routing.turns import RoutedTurn
@@ -18,8 +19,8 @@ class Delta:
     """What a choice has gained from one output, or from all of them."""
 
     index: int
-    text: str = ""
-    parts: list[Part] = field(default_factory=list)  # the text as reasoning, content and calls
+    text: str = ""  # of a completion
+    parts: list[Part] = field(default_factory=list)  # of a chat reply: reasoning, content and calls
     tokens: Sequence[int] = ()
     offsets: Sequence[int] = ()  # where each token starts in the choice's text
     logprobs: Sequence[pb.Logprobs] = ()
@@ -46,11 +47,17 @@ class Choice:
         self.reasoning_tokens = 0
         self.finish: str | None = None
         self._detokenizer, self._stops, self._min_tokens = detokenizer, stops, min_tokens
-        self._parser = parser
+        self._parser = parser  # it applies `stops` itself, to content only
         self._length = 0  # of the text so far, before stop strings are applied
         self._has_stops = bool(stops.strings)
-        self._offsets: list[int] = []  # only to find where a stop string cut the text
-        self._given: list[str] = []  # the text in the deltas so far
+        # These two are kept only to find where a stop string cut the text.
+        self._offsets: list[int] = []
+        self._texts: list[str] = []
+
+    @property
+    def stop_string(self) -> str:
+        """The one that ended the choice, if any did."""
+        return self._stops.found
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[pb.Logprobs], finish: str) -> Delta:
         """Accepts a worker's tokens, up to one that completes a stop string."""
@@ -61,61 +68,61 @@ class Choice:
             offsets.append(self._length)
             if finish == "stop" and len(offsets) == len(tokens):
                 break  # a stop token has no text
-            was_thinking = parser is not None and parser.thinking
-            self._give(delta, self._apply_stops(self._detokenizer.add(token)))
-            if parser is not None and (was_thinking or parser.thinking):
+            was_thinking = parser is not None and parser.stream.thinking
+            self._give(delta, self._detokenizer.add(token))
+            if parser is not None and (was_thinking or parser.stream.thinking):
                 self.reasoning_tokens += 1
-            if stops.stopped:
+            if stops.found:
                 break
         delta.tokens, delta.offsets = tokens[: len(offsets)], offsets
         if self._has_stops:
             self._offsets += offsets
         if logprobs:
             delta.logprobs = logprobs[: len(offsets)]
-        if finish or stops.stopped:
+        if finish or stops.found:
             self._end(delta, finish)
         return delta
 
     def message(self) -> Message:
-        """The reply so far."""
-        return self._parser.message() if self._parser else Message("assistant", self._text)
+        """A chat reply so far."""
+        return join_parts(self.parts())
+
+    def parts(self) -> list[Part]:
+        return self._parser.given.parts() if self._parser else []
 
     def tokens_as_seen(self, end_tokens: Collection[int]) -> list[int] | None:
-        """The sampled tokens, less a stop string or stop token that the client did not get.
+        """A chat reply's sampled tokens, less a stop string or stop token that the client lacks.
 
         None if no tokens are known that spell exactly the text that it got.
         """
-        if not self._stops.stopped:
+        if not (self._stops.found and self._parser):
             by_stop_token = self.finish != "length" and self.tokens[-1] not in end_tokens
             return self.tokens[:-1] if by_stop_token else self.tokens
-        text = self._text
+        text = "".join(self._texts)[: self._parser.stream.stopped_at]
         return self._detokenizer.respell(self.tokens[: bisect_left(self._offsets, len(text))], text)
 
-    @property
-    def _text(self) -> str:
-        return "".join(self._given)
-
     def _end(self, delta: Delta, finish: str) -> None:
-        if not self._stops.stopped:
-            self._give(delta, self._apply_stops(self._detokenizer.flush()) + self._stops.flush())
-        finish = "stop" if self._stops.stopped else finish
-        if self._parser:
-            append_parts(delta.parts, self._parser.finish(cut=finish == "length"))
-            finish = "tool_calls" if finish == "stop" and self._parser.called else finish
-        self.finish = delta.finish = finish
-
-    def _apply_stops(self, text: str) -> str:
-        self._length += len(text)
-        may_stop = self._has_stops and len(self.tokens) >= self._min_tokens
-        return self._stops.add(text) if may_stop else text
+        stops, parser = self._stops, self._parser
+        if not stops.found:
+            self._give(delta, self._detokenizer.flush())
+        if not parser:
+            delta.text += stops.flush()
+        elif not stops.found:
+            append_parts(delta.parts, parser.finish(cut=finish == "length"))
+        finish = "stop" if stops.found else finish
+        is_call = finish == "stop" and parser and parser.called
+        self.finish = delta.finish = "tool_calls" if is_call else finish
 
     def _give(self, delta: Delta, text: str) -> None:
-        delta.text += text
-        if self._has_stops or not self._parser:
-            self._given.append(text)
-        if self._parser and delta.parts:
+        self._length += len(text)
+        if self._has_stops:
+            self._stops.armed = len(self.tokens) >= self._min_tokens
+            self._texts.append(text)
+        if not self._parser:
+            delta.text += self._stops.add(text) if self._has_stops else text
+        elif delta.parts:
             append_parts(delta.parts, self._parser.add(text))
-        elif self._parser:
+        else:
             delta.parts = self._parser.add(text)
 
 
@@ -127,6 +134,16 @@ class TurnEnd:
     records: Mapping[bytes, bytes] = field(default_factory=dict)  # for any router to fetch later
 
 
+@dataclass(frozen=True)
+class AgentHints:
+    """What an agent says of a request. It decides only pins: reuse is proved by token ids."""
+
+    session: bytes = b""  # a digest that all of a conversation's turns share
+    supersedes: bytes = b""  # the session whose history this request replaces with a summary
+    is_last: bool = False  # no turn will continue this one, so it leaves no pin
+    is_aside: bool = False  # it is not the turn that a pin waits for, even if it has that history
+
+
 @dataclass
 class Prompt:
     """One prompt of a request, with its choices. Only /v1/completions may have several."""
@@ -136,11 +153,13 @@ class Prompt:
     choices: Sequence[Choice]
     cache_salt: str = ""
     grammar: pb.Grammar | None = None
-    flexible: bool = False  # the client set no token limit, so it may shrink to fit a worker
+    flexible: bool = False  # the token limit is not the client's, so it may shrink to fit a worker
     follows_a_reply: bool = False  # its conversation has an assistant message
     may_be_later_turn: bool = False  # so that it is worth asking workers for other routers' turns
     # Called when a choice has finished, before its last delta reaches the client.
     end_turn: Callable[[Choice], TurnEnd] = lambda choice: TurnEnd()
+    hints: AgentHints = field(default_factory=AgentHints)
+    divergence: Divergence | None = None  # what the client has changed since its previous turn
     # From the worker:
     logprobs: Sequence[pb.Logprobs] = ()
     cached_tokens: int = 0
@@ -180,6 +199,9 @@ class Prompt:
             cache_salt=self.cache_salt,
             grammar=self.grammar,
             flexible=self.flexible,
+            session=self.hints.session,
+            is_last=self.hints.is_last,
+            is_aside=self.hints.is_aside,
             prefill_address=lenders[0],
             history_address=lenders[1],
             resumed=[pb.Resumed(choice=i, generated=tokens) for i, tokens in self.to_resume()],

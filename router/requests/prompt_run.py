@@ -68,6 +68,8 @@ class PromptRun:
 
     async def begin(self) -> None:
         services, turn = self._services, self.prompt.to_route(self.prompt.follows_a_reply)
+        if superseded := self.prompt.hints.supersedes:
+            services.cluster.unpin(superseded)
         if self.prompt.may_be_later_turn:
             await services.turns.recognise(turn, services.cluster.decode_table)
         await services.cluster.when_possible(lambda: self._start(turn))

@@ -97,6 +97,24 @@ class ActiveRequest:
             await self._catch_up()
             await sink.flush()
 
+    def wake(self) -> None:
+        """Has the sink flushed, though no output has come."""
+        if self._idle and not self._idle.done():
+            self._idle.set_result(None)
+
+    def headers(self) -> dict[str, str]:
+        """Where the request runs, and why it is cold. Before its first token, as it was placed."""
+        run = self._leader or self._runs[0]
+        route = run.placement.route
+        cached = run.prompt.cached_tokens if self._leader else route.expected_hit
+        headers = {
+            "x-warmturn-route": self.route or ("remote" if route.prefill else "local"),
+            "x-warmturn-decode": self.decode_worker or run.worker_id,
+        }
+        if (divergence := run.prompt.divergence) and divergence.cost(cached):
+            headers["x-warmturn-cold"] = divergence.describe(cached)
+        return headers
+
     async def _catch_up(self) -> None:
         """Handles a slice of the outputs that came while the task was busy."""
         slice_end = time.monotonic() + _SLICE_SECONDS
@@ -171,6 +189,8 @@ class ActiveRequest:
         metrics.first_token.labels(*labels).observe(at - self._info.at)
         metrics.prompt_tokens.labels(*labels).inc(len(prompt.tokens))
         metrics.reused_tokens.labels(*labels).inc(prompt.cached_tokens)
+        if (divergence := prompt.divergence) and (cost := divergence.cost(prompt.cached_tokens)):
+            metrics.cold_turns.add(self._info.id, divergence.part, divergence.cause, cost)
         # After a failed pull, the forecast was for another route than the one taken.
         as_placed = output.remote or not placement.route.prefill
         if as_placed and (forecast := placement.route.forecast.ttft) > 0:
@@ -179,8 +199,10 @@ class ActiveRequest:
     def _log(self, outcome: str) -> None:
         seconds, usage = time.monotonic() - self._info.at, TokenUsage.of(self._prompts)
         first, explanation = self._runs[0], "nothing was generated"
+        cold = self.headers().get("x-warmturn-cold") if self.route else None
         if self.route:
             explanation = first.placement.explain(first.prompt.cached_tokens)
+            explanation += f"; cold: {cold}" if cold else ""
         workers = ", moved to ".join([*self._moved_from, self.decode_worker])
         log.info(
             "%s %s: %s on %s, %d prompt tokens (%d reused), %d generated, %.2f s; %s",
@@ -195,6 +217,7 @@ class ActiveRequest:
                 moved_from=self._moved_from or None,
                 prompt_tokens=usage.prompt,
                 reused_tokens=usage.cached,
+                cold=cold,
                 generated_tokens=usage.completion,
                 ttft_seconds=self._ttft and round(self._ttft, 4),
                 seconds=round(seconds, 4),

@@ -19,6 +19,7 @@ class Route:
     hashes: list[bytes]  # of the prompt's pages, in the decode worker's KV format
     local: Forecast
     remote: Forecast | None  # None if no prefill worker could serve this decode worker
+    expected_hit: int = 0  # the most of the prompt's tokens that any decode worker has
 
     @property
     def forecast(self) -> Forecast:

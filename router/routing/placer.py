@@ -76,7 +76,8 @@ class Placer:
             if goes_remote[best]:
                 prefill = prefills.workers[offer.worker[best]]
                 history = hits.source(best) if offer.forecast.pulls[best] else None
-        route = Route(decode, prefill, history, turn.hashes(decode), local.of(best), alternative)
+        forecasts = local.of(best), alternative
+        route = Route(decode, prefill, history, turn.hashes(decode), *forecasts, int(hits.best))
         return Placement(route, turn, self._turns)
 
     def _prefers_remote(

@@ -31,6 +31,10 @@ _MAX_PADDING = 4096
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
+class OverBudget(SecurityError):
+    """A template exceeds its bounds on time or size."""
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks text for training, and means nothing here."""
 
@@ -64,17 +68,23 @@ class ChatTemplate:
         self._defaults = {**special_tokens, "tools": None, "documents": None}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, override: str | None) -> "ChatTemplate | None":
-        """None for a base model, which has no template."""
-        path = Path(override) if override else checkpoint.folder / "chat_template.jinja"
+    def load(cls, checkpoint: Checkpoint, override: str | None) -> dict[str, "ChatTemplate"]:
+        """Those of "default" and "tool_use" that there are. A base model has neither."""
+        folder = checkpoint.folder
+        files = {
+            "default": folder / "chat_template.jinja",
+            "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+        }
+        files = {"default": Path(override)} if override else files
+        sources = {name: _read(path) for name, path in files.items() if override or path.is_file()}
+        if override and not sources["default"].strip():
+            raise StartupError(f"the chat template {override} is empty")
         try:
-            from_file = override or path.is_file()
-            source = path.read_text(encoding="utf-8-sig") if from_file else _from_json(checkpoint)
-            if override and not (source or "").strip():
-                raise StartupError(f"the chat template {path} is empty")
-            return cls(source, special_tokens(checkpoint)) if source else None
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"cannot read the chat template {path}: {error}") from error
+            return {
+                name: cls(source, special_tokens(checkpoint))
+                for name, source in (sources or _from_json(checkpoint)).items()
+                if source and name in files
+            }
         except jinja2.TemplateSyntaxError as error:
             where = f"the chat template of {override or checkpoint.name}, line {error.lineno}"
             raise StartupError(f"{where}: {error.message}") from error
@@ -111,15 +121,24 @@ def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
-def _from_json(checkpoint: Checkpoint) -> str | None:
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read the chat template {path}: {error}") from error
+
+
+def _from_json(checkpoint: Checkpoint) -> dict[str, str]:
     for name in ("chat_template.json", "tokenizer_config.json"):
         match checkpoint.read_json(name).get("chat_template"):
             case str(source):
-                return source
+                return {"default": source}
             case list(named):
-                defaults = (item for item in named if item.get("name") == "default")
-                return next((str(item["template"]) for item in defaults), None)
-    return None
+                entries = (item for item in named if isinstance(item, dict))
+                return {str(item.get("name")): str(item.get("template", "")) for item in entries}
+            case dict(named):
+                return {key: str(source) for key, source in named.items()}
+    return {}
 
 
 class _Budget:
@@ -131,7 +150,7 @@ class _Budget:
 
     def check(self) -> None:
         if time.monotonic() > self._soonest and time.thread_time() > self._end:
-            raise SecurityError("it runs for too long")
+            raise OverBudget("it runs for too long")
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
@@ -191,7 +210,7 @@ class _BoundedEnvironment(ImmutableSandboxedEnvironment):
         if operator != "+" and isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length()
             if max(bits, right.bit_length()) > _MAX_BITS:
-                raise SecurityError("it computes a number that is too large")
+                raise OverBudget("it computes a number that is too large")
         elif operator == "*":
             for repeated, times in ((left, right), (right, left)):
                 if isinstance(repeated, Sized) and isinstance(times, int):
@@ -251,10 +270,10 @@ def _bounded(context: Context, value: Any) -> Any:
 @jinja2.pass_context
 def _padding(context: Context, value: Any) -> Any:
     if isinstance(value, int) and value > _MAX_PADDING:
-        raise SecurityError(f"it pads by more than {_MAX_PADDING:,}")
+        raise OverBudget(f"it pads by more than {_MAX_PADDING:,}")
     return value
 
 
 def _check_length(length: int) -> None:
     if length > _MAX_LENGTH:
-        raise SecurityError(f"it writes more than {_MAX_LENGTH:,} characters")
+        raise OverBudget(f"it writes more than {_MAX_LENGTH:,} characters")

@@ -34,7 +34,9 @@ class StopStrings:
     """Ends a text at a stop string, holding back whatever could still become one."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
-        self.stopped = False
+        self.armed = True  # until then, text passes unread
+        self.found = ""  # the string that ended the text
+        self.hidden = 0  # how many of the characters that were added it cut off
         self.strings, self._keep_stop = stops, keep_stop
         self._matchers, self._firsts = list(map(_Matcher, stops)), {stop[0] for stop in stops}
         self._matched: Sequence[int] = [0] * len(stops)
@@ -46,7 +48,7 @@ class StopStrings:
 
     def add(self, text: str) -> str:
         """Returns the text that is now certain to be part of the answer."""
-        if not self._withheld and self._firsts.isdisjoint(text):
+        if not self._withheld and (not self.armed or self._firsts.isdisjoint(text)):
             return text
         before, matches, found = len(self._withheld), [], []
         for matcher, earlier in zip(self._matchers, self._matched, strict=True):
@@ -59,12 +61,14 @@ class StopStrings:
         if found:
             # The stop that is complete first wins, however the text is split.
             end, start = min(found)
-            self.stopped, self._withheld = True, ""
-            return text[: end if self._keep_stop else start]
+            kept = end if self._keep_stop else start
+            self.found, self.hidden, self._withheld = text[start:end], len(text) - kept, ""
+            return text[:kept]
         safe = len(text) - max(matches)
         self._withheld = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        withheld, self._withheld = self._withheld, ""
+        """Returns what was held back. A match cannot go on across this place."""
+        withheld, self._withheld, self._matched = self._withheld, "", [0] * len(self.strings)
         return withheld

@@ -126,6 +126,7 @@ class Tokenizer:
             i: t.content for i, t in added.items() if t.special or looks_like_a_marker(t.content)
         }
         self.markers, self._marker_ids = MarkerSet(markers.values()), frozenset(markers)
+        self.marker_ids: dict[str, int] = {text: id_ for id_, text in markers.items()}
         self._literal = LiteralEncoder(inner, self._marker_ids)
         self._cuts = _cuts(added.values(), markers.values())
         self.pieces = PieceCache()

@@ -204,7 +204,7 @@ def test_settings_survive_the_trip_to_a_child_with_secrets_off_the_command_line(
     settings = [
         CommonSettings(model="a b", port=0),
         PoolAddresses(decode_at=["a:1", "b:2"]),
-        RouterSettings(served_model_name="-odd", routing="pd", api_key="hunter2"),
+        RouterSettings(served_model_name=["-odd", "two words"], routing="pd", api_key="hunter2"),
     ]
     parsed = parse(*to_arguments(settings), env=to_environment(settings))
     assert [parsed.common, parsed.pools, parsed.router] == settings

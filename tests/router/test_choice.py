@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tests.support.checkpoints import encode, tiny_tokenizer
 from warmturn.router.api.answer import WholeChoice
-from warmturn.router.chat.conversation import REASONING_FORMATS, ReplyRules, Tool, join_parts
+from warmturn.router.chat.conversation import ReplyRules, Tool, join_parts
+from warmturn.router.chat.reasoning import THINK
 from warmturn.router.chat.reply_parser import ReplyParser
 from warmturn.router.chat.tool_formats.hermes import HermesCalls
 from warmturn.router.requests.prompt import Choice
@@ -26,9 +27,10 @@ stop_lists = st.lists(
 )
 
 
-def run(batches, stops, finish, skip):
-    parser = ReplyParser(HermesCalls(), ReplyRules(TOOLS, TOOLS), REASONING_FORMATS[0], False)
-    choice = Choice(0, Detokenizer(TOKENIZER, skip), StopStrings(stops), 0, parser)
+def run(batches, stops, finish, skip, is_chat):
+    stops = StopStrings(stops)
+    parser = ReplyParser(HermesCalls(), ReplyRules(TOOLS, TOOLS), THINK, "free", stops)
+    choice = Choice(0, Detokenizer(TOKENIZER, skip), stops, 0, parser if is_chat else None)
     gathered = WholeChoice(0)
     for number, batch in enumerate(batches, 1):
         if not choice.finish:
@@ -52,10 +54,18 @@ def run(batches, stops, finish, skip):
 def test_any_batching_of_tokens_gives_the_same_answer(tokens, stops, finish, skip, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(tokens) - 1), max_size=6)))
     batches = [tokens[start:end] for start, end in pairwise([0, *cuts, len(tokens)])]
-    whole = run([tokens], stops, finish, skip)
-    assert run(batches, stops, finish, skip) == whole
-    assert run([[token] for token in tokens], stops, finish, skip) == whole
+    for is_chat in (False, True):
+        options = stops, finish, skip, is_chat
+        whole = run([tokens], *options)
+        assert run(batches, *options) == whole
+        assert run([[token] for token in tokens], *options) == whole
+
+    def cut(text):
+        found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        return text[: min(found)[1]] if found else text
 
     text = TOKENIZER.decode(tokens[:-1] if finish == "stop" else tokens, skip)
-    found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert whole[0] == (text[: min(found)[1]] if found else text)
+    assert run([tokens], stops, finish, skip, False)[0] == cut(text)
+    *_, content, reasoning, calls = run([tokens], [], finish, skip, True)
+    if not calls:
+        assert whole[-3:] == (cut(content), reasoning, [])

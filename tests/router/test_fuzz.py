@@ -31,7 +31,7 @@ from tests.support.chat_models import (
 )
 from tests.support.schemas import schemas
 from tests.support.turns import LocalChat
-from warmturn.router.api.openai.openapi import openapi_document
+from warmturn.router.api.openapi import openapi_document
 
 LONG_RUN = int(os.environ.get("FUZZ_EXAMPLES", 0))
 OPERATIONS = [(path, *item) for path, item in openapi_document()["paths"].items()]
@@ -218,7 +218,7 @@ def test_no_schema_is_a_server_error_and_a_whole_answer_fits_its_schema(speaker)
 def test_any_reply_is_an_answer_that_can_be_sent_back(tmp_path, template):
     write_text_only(tmp_path, TEMPLATES[template])
     chat, outcomes = LocalChat(tmp_path), Counter()
-    call = chat.model.chat_format.tools.write([("time", {"city": "Rome"})])
+    call = chat.format.tools.write([("time", {"city": "Rome"})])
     pieces = st.sampled_from([call, *FRAGMENTS]).map(chat.encode)
     replies = st.lists(pieces | st.lists(st.integers(1, 274), max_size=3), max_size=14)
 

@@ -41,7 +41,7 @@ def admitted(chat, replies, **fields):
     start = chat.matcher(ASK, **{"tools": TOOLS} | fields)
 
     def admits(reply):
-        text = reply if isinstance(reply, str) else chat.model.chat_format.tools.write(reply)
+        text = reply if isinstance(reply, str) else chat.format.tools.write(reply)
         matcher = start.deep_copy()
         return all(
             matcher.compute_logit_bias()[token] and matcher.consume_token(token)
@@ -95,7 +95,7 @@ def test_what_a_request_admits(chat, fields, expected):
 
 
 def test_none_admits_prose_but_not_the_start_of_a_call(chat):
-    call = chat.model.chat_format.tools.write([OSLO])
+    call = chat.format.tools.write([OSLO])
     replies = ["a < b,\n[see] {this}", call, " " + chat.model.tokenizer.piece(chat.encode(call)[0])]
     assert admitted(chat, replies, tool_choice="none") == [True, False, False]
 
@@ -105,7 +105,7 @@ def test_an_answer_may_start_with_any_key_beside_tools(chat):
 
 
 def test_a_forced_call_has_no_unnamed_argument_and_no_extra_space(chat):
-    spaced = chat.model.chat_format.tools.write([OSLO]).replace('"Oslo"', ' "Oslo"')
+    spaced = chat.format.tools.write([OSLO]).replace('"Oslo"', ' "Oslo"')
     extra = [("weather", {"city": "Oslo", "days": 2})]
     assert admitted(chat, [spaced, extra], tool_choice=NAMED) == [False, False]
 
@@ -169,6 +169,6 @@ def test_json_object_with_a_schema_is_held_to_it(chat):
 
 
 def test_a_stop_string_does_not_cut_a_forced_call(chat):
-    tokens = [*chat.encode(chat.model.chat_format.tools.write([OSLO])), EOS]
+    tokens = [*chat.encode(chat.format.tools.write([OSLO])), EOS]
     _, message = chat.reply(ASK, tokens, tools=TOOLS, tool_choice=NAMED, stop="slo")
     assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == OSLO[1]

@@ -9,6 +9,8 @@ from tests.support.chat_models import TEMPLATES, TOOLS, results, user, write_tex
 from tests.support.checkpoints import EOS, GRANITE, SMOL
 from tests.support.turns import LocalChat
 from warmturn.router.chat.conversation import Call, Conversation, Message
+from warmturn.router.chat.history import FoundRecords
+from warmturn.router.chat.reasoning import ReasoningWish
 from warmturn.router.chat.rendering import UserText
 from warmturn.router.requests import chat_turn
 from warmturn.router.requests.chat_turn import ChatTurn, read_history
@@ -50,9 +52,7 @@ def local(tmp_path):
 def test_a_tool_loop_always_continues_its_own_tokens(any_chat):
     chat = any_chat
     fields = {"tools": TOOLS, "chat_template_kwargs": {"cue": "!"}}
-    calls = chat.model.chat_format.tools.write(
-        [("weather", {"days": 2.0, "city": "Oslo"}), ("time", {})]
-    )
+    calls = chat.format.tools.write([("weather", {"days": 2.0, "city": "Oslo"}), ("time", {})])
     sampled = [*chat.encode(calls.replace(": ", " :  ")), min(chat.model.end_tokens)]
     first, message = chat.reply(ASK, sampled, **fields)
     assert [call["function"]["name"] for call in message["tool_calls"]] == ["weather", "time"]
@@ -98,9 +98,7 @@ def test_restored_ids_change_no_text(any_chat):
 def test_an_ordinary_prompt_is_the_whole_string_tokenized(model, text):
     chat = LocalChat(model)
     messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
-    assert chat.prompt(messages) == chat.encode(
-        chat.model.chat_format.template.render(messages, True, {})
-    )
+    assert chat.prompt(messages) == chat.encode(chat.format.template.render(messages, True, {}))
 
 
 def test_the_clients_text_is_told_from_the_templates(any_chat):
@@ -109,7 +107,8 @@ def test_the_clients_text_is_told_from_the_templates(any_chat):
         Message("assistant", calls=(Call("1", "weather", '{"city": "b"}'),)),
         Message("tool", "c", call_id="1"),
     ]
-    turn = ChatTurn(any_chat.model, read_history(any_chat.model, Conversation(messages)), None, 999)
+    history = read_history(any_chat.model, Conversation(messages), ReasoningWish())
+    turn = ChatTurn(any_chat.model, history, FoundRecords(), 999)
     texts = [segment.text for segment in turn.rendering.segments if isinstance(segment, UserText)]
     reveal = any_chat.model.tokenizer.markers.reveal
     texts = ["".join(piece for piece, _ in reveal(text)) for text in texts]
@@ -127,7 +126,7 @@ def test_the_clients_text_is_told_from_the_templates(any_chat):
 )
 def test_the_parser_comes_from_the_template_or_the_flag(local, template, parser, expected):
     chat, _ = local(TEMPLATES[template], tool_call_parser=parser)
-    assert chat.model.chat_format.tools.name == expected
+    assert chat.format.tools.name == expected
 
 
 def test_a_template_with_an_unknown_call_format_is_not_given_the_tools(local):
@@ -149,9 +148,7 @@ def test_a_template_that_rewrites_replies_gets_its_way(local, shown):
     chat, ab = local("{% for m in messages %}" + message + "{% endfor %}")
     _, reply = chat.reply(ASK, [ab, ab, EOS])
     messages = [*ASK, reply, MORE]
-    assert chat.prompt(messages) == chat.encode(
-        chat.model.chat_format.template.render(messages, True, {})
-    )
+    assert chat.prompt(messages) == chat.encode(chat.format.template.render(messages, True, {}))
 
 
 def test_a_template_with_no_end_token_gets_none(local):

@@ -11,11 +11,12 @@ from tests.support.chat_models import user
 from tests.support.turns import LocalChat
 from warmturn.common.errors import RequestError
 from warmturn.router.api import intake
+from warmturn.router.api.bodies import parse
 from warmturn.router.api.intake import BodyThreads, Intake
 from warmturn.router.api.job import JobContext
 from warmturn.router.api.middleware import error_response
 from warmturn.router.api.openai.chat import ChatJob
-from warmturn.router.api.openai.schemas import ChatBody, parse
+from warmturn.router.api.openai.schemas import ChatBody
 from warmturn.router.observability.logs import RequestInfo
 
 LARGE = b" " * (2 << 20)

@@ -14,7 +14,7 @@ from tests.support.chat_models import TEMPLATES, tool, user, write_text_only
 from tests.support.turns import LocalChat, refusal
 from warmturn.common.errors import RequestError
 from warmturn.router import limits
-from warmturn.router.api.openai.prompts import encode_prompt
+from warmturn.router.api.prompts import encode_prompt
 from warmturn.router.text.tokenizer import Tokenizer
 
 CHAT, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/completions"

@@ -107,7 +107,7 @@ def test_no_marker_forms_across_neighbouring_strings(open_chat, name, reasoning,
     tokens = open_chat.prompt(messages, chat_template_kwargs={"cue": cue})
     frame = ["<|user|>", "<|end|>", "<|assistant|>", "<|end|>"]
     assert markers_in(open_chat, tokens) == [*frame, *frame[:3]]
-    text = open_chat.model.chat_format.template.render(messages, True, {"cue": cue})
+    text = open_chat.format.template.render(messages, True, {"cue": cue})
     assert open_chat.model.tokenizer.decode(tokens, False) == text
     if len(markers_in(open_chat, whole := open_chat.encode(text))) == 7:
         assert tokens == whole

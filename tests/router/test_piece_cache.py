@@ -46,7 +46,7 @@ def test_a_later_turn_of_100_000_tokens_tokenizes_only_what_is_new(model, tokeni
         later = [*messages, answer, user(f"Why is it {answer['content']}")]
         tokens = chat.prompt(later)
         assert 0 < sum(tokenized) < 300
-    assert tokens == chat.encode(chat.model.chat_format.template.render(later, True, {}))
+    assert tokens == chat.encode(chat.format.template.render(later, True, {}))
 
     tokenized.clear()
     chat.prompt([messages[0], messages[1]], cache_salt="another")

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmturn.router.chat.conversation import (
-    REASONING_FORMATS,
     Arguments,
     CallStart,
     Content,
@@ -17,8 +16,10 @@ from warmturn.router.chat.conversation import (
     Tool,
     join_parts,
 )
+from warmturn.router.chat.reasoning import THINK
 from warmturn.router.chat.reply_parser import ReplyParser
 from warmturn.router.chat.tool_formats import TOOL_FORMATS, find_tool_format
+from warmturn.router.text.stop_strings import StopStrings
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
@@ -30,7 +31,8 @@ TOOLS = [Tool(name, "", {"properties": {"city": {}}}, False, "") for name in "fg
 
 
 def parser(format, thinking=False, must_call=False):
-    return ReplyParser(format, ReplyRules(TOOLS, TOOLS, must_call), REASONING_FORMATS[0], thinking)
+    rules, start = ReplyRules(TOOLS, TOOLS, must_call), "thinking" if thinking else "free"
+    return ReplyParser(format, rules, THINK, start, StopStrings(()))
 
 
 def read(format, pieces, cut=False, **options):

@@ -96,9 +96,9 @@ def test_stop_strings_do_not_depend_on_how_text_is_split(pieces, stops, keep):
             break
     matcher, sent = StopStrings(stops, keep), ""
     for piece in pieces:
-        sent += "" if matcher.stopped else matcher.add(piece)
+        sent += "" if matcher.found else matcher.add(piece)
     assert sent + matcher.flush() == expected
-    assert matcher.stopped == any(stop in text for stop in stops)
+    assert bool(matcher.found) == any(stop in text for stop in stops)
 
 
 def test_only_what_could_become_a_stop_string_is_held():
@@ -116,7 +116,7 @@ def test_real_templates_render_as_in_transformers(model):
     ]
     oracle = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
     expected = oracle.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    text = ChatTemplate.load(checkpoint, None).render(messages, True, {})
+    text = ChatTemplate.load(checkpoint, None)["default"].render(messages, True, {})
     assert text == expected
     assert Tokenizer.load(checkpoint).encode(text) == oracle.encode(text)
 
@@ -133,17 +133,23 @@ def test_template_sources_in_order_of_precedence(tmp_path):
         {"name": "default", "template": "{{ bos_token }}"},
     ]
     checkpoint = folder_with(tmp_path, chat_template=named, bos_token={"content": "<s>"})
-    assert ChatTemplate.load(checkpoint, None).render([], True, {}) == "<s>"
+    assert ChatTemplate.load(checkpoint, None)["default"].render([], True, {}) == "<s>"
     source = "{% generation %}{{ {'b': '<é>', 'a': 1} | tojson }}{% endgeneration %}"
     (tmp_path / "chat_template.jinja").write_text(source)
-    assert ChatTemplate.load(checkpoint, None).render([], True, {}) == '{"b": "<é>", "a": 1}'
+    assert (
+        ChatTemplate.load(checkpoint, None)["default"].render([], True, {})
+        == '{"b": "<é>", "a": 1}'
+    )
     (tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
-    assert ChatTemplate.load(checkpoint, str(tmp_path / "own.jinja")).render([], True, {}) == "a\nb"
+    assert (
+        ChatTemplate.load(checkpoint, str(tmp_path / "own.jinja"))["default"].render([], True, {})
+        == "a\nb"
+    )
 
 
 def test_template_problems_are_named(tmp_path):
-    assert ChatTemplate.load(folder_with(tmp_path), None) is None
+    assert ChatTemplate.load(folder_with(tmp_path), None) == {}
     with pytest.raises(StartupError, match="line 2"):
         ChatTemplate.load(folder_with(tmp_path, chat_template="\n{% if %}"), None)
     with pytest.raises(RequestError, match="unsafe"):
-        ChatTemplate("{{ messages.append(1) }}", {}).render([], True, {})
+        ChatTemplate("{{ messages.append(1) }}", {})["default"].render([], True, {})

@@ -7,11 +7,12 @@ import llguidance
 
 from warmturn.common.checkpoint import Checkpoint
 from warmturn.common.settings import RouterSettings
-from warmturn.decode.grammar.matcher import read_tokenizer
+from warmturn.decode.grammar.matcher import read_tokenizer, with_client_grammar
+from warmturn.router.api.bodies import parse
 from warmturn.router.api.intake import BodyThreads
 from warmturn.router.api.job import JobContext
 from warmturn.router.api.openai.chat import ChatJob
-from warmturn.router.api.openai.schemas import ChatBody, parse
+from warmturn.router.api.openai.schemas import ChatBody
 from warmturn.router.model import Model
 
 
@@ -28,7 +29,7 @@ class LocalChat:
     def __init__(self, model, **settings):
         checkpoint = Checkpoint.find(str(model))
         self.model = Model.load(checkpoint, RouterSettings(**settings))
-        self.records = MemoryRecords()
+        self.format, self.records = self.model.chat_format(with_tools=True), MemoryRecords()
         self._tokenizer_file = checkpoint.folder / "tokenizer.json"
 
     def encode(self, text):
@@ -59,7 +60,8 @@ class LocalChat:
         """The request's grammar, as a decode worker would compile it."""
         grammar = self.job(messages, **fields).prompts[0].grammar
         tokenizer = read_tokenizer(self._tokenizer_file, self.model.vocabulary, grammar.end_token)
-        matcher = llguidance.LLMatcher(tokenizer, grammar.source, log_level=0)
+        source = with_client_grammar(grammar.source, grammar.client_grammar)
+        matcher = llguidance.LLMatcher(tokenizer, source, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 

@@ -9,11 +9,15 @@ from ...model import Model
 from ...requests.chat_turn import ChatTurn, read_history
 from ...requests.prompt import Delta, Prompt
 from ..answer import json_array
+from ..bodies import invalid
+from ..constraints import read_constraint
+from ..content import reasoning_wish
 from ..job import JobContext, Json
+from ..prompts import chat_prompt
 from .choices import ChoicesJob, alternatives, finite
-from .messages import read_conversation, read_format, read_rules
-from .prompts import chat_prompt
-from .schemas import ChatBody, invalid
+from .messages import read_conversation, read_format
+from .schemas import ChatBody
+from .tools import OpenAiTools
 
 
 class ChatJob(ChoicesJob):
@@ -30,27 +34,36 @@ class ChatJob(ChoicesJob):
     @classmethod
     async def create(cls, context: JobContext, body: ChatBody) -> "ChatJob":
         param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        if (asked := getattr(body, param)) == 0:
+        asked = body.token_limit if param == "max_tokens" else body.max_completion_tokens
+        if asked == 0:
             raise invalid(param, "it must be at least 1")
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "it needs 'logprobs' to be true")
         model, limit = context.model, context.limit
 
         def read() -> tuple[ReplyRules, History]:
-            conversation = read_conversation(body)
-            answer = read_format(body.response_format, "response_format", nested=True)
-            rules = read_rules(body, conversation.tools, answer, nested=True)
-            return rules, read_history(model, conversation)
+            tools = OpenAiTools(body.tools, nested=True)
+            conversation = read_conversation(model, body, tools)
+            format = read_format(body.response_format, "response_format", nested=True)
+            rules = tools.read_rules(body, read_constraint(body, format))
+            return rules, read_history(model, conversation, reasoning_wish(body))
 
         def build() -> Prompt:
-            turn = ChatTurn(model, history, record, limit)
+            turn = ChatTurn(model, history, records, limit)
             logprobs = body.top_logprobs if body.logprobs else None
             return chat_prompt(
-                turn, rules, body, limit, "messages", max_tokens=asked, n=body.n, logprobs=logprobs
+                context,
+                turn,
+                rules,
+                body,
+                "messages",
+                max_tokens=asked,
+                n=body.n,
+                logprobs=logprobs,
             )
 
         rules, history = await context.threads.run(read, linear=True)
-        record = await history.find_record(context.fetch)
+        records = await history.find_records(context.fetch)
         return cls(model, body, await context.threads.run(build))
 
     def whole_choice(self, delta: Delta) -> Json:

@@ -13,8 +13,8 @@ from ...limits import check_answer_size
 from ...model import Model
 from ...requests.prompt import Delta, Prompt, TokenUsage
 from ..answer import json_array
+from ..errors import openai_error
 from ..job import Job, Json, server_sent_event
-from ..middleware import error_body
 from .schemas import ChoicesBody
 
 # JSON has no infinities, and OpenAI uses this for a token that cannot occur.
@@ -71,7 +71,7 @@ class ChoicesJob(Job):
         return server_sent_event(total) + _DONE
 
     def failure_events(self, error: RequestError) -> bytes:
-        return server_sent_event(error_body(error)) + _DONE
+        return server_sent_event(openai_error(error)) + _DONE
 
     def choice(self, delta: Delta, logprobs: Json | None, /, **content: Any) -> Json:
         choice = {
@@ -105,7 +105,7 @@ class ChoicesJob(Job):
             "id": self.id,
             "object": kind,
             "created": self.created,
-            "model": self.model.name,
+            "model": self.body.model or self.model.name,
             "choices": choices,
         }
 

@@ -8,8 +8,11 @@ from itertools import accumulate
 from typing import Any
 
 from ....wire import worker_pb2 as pb
+from ...chat.conversation import ReplyRules
+from ...chat.grammar import completion_grammar
 from ...limits import (
     MAX_BATCH_BIASES,
+    MAX_BATCH_GRAMMAR_BYTES,
     MAX_ECHO_CHARACTERS,
     MAX_PROMPTS,
     MAX_REQUEST_TOKENS,
@@ -19,19 +22,23 @@ from ...limits import (
 from ...model import Model
 from ...requests.prompt import Choice, Delta, Prompt
 from ...text.detokenizer import Detokenizer
+from ...text.stop_strings import StopStrings
 from ..answer import json_array
+from ..bodies import invalid, unsupported
+from ..constraints import read_constraint
 from ..job import JobContext, Json
-from .choices import ChoicesJob, alternatives, finite
-from .messages import read_format
-from .prompts import (
+from ..prompts import (
     check_prompt,
     decode_prompt,
     encode_prompt,
+    grammar_end,
     read_sampling,
     stop_strings,
     token_budget,
 )
-from .schemas import CompletionBody, invalid, unsupported
+from .choices import ChoicesJob, alternatives, finite
+from .messages import read_format
+from .schemas import CompletionBody
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route only
 
@@ -45,26 +52,34 @@ class CompletionJob(ChoicesJob):
         given = _read_prompts(model, body, limit)
         if len(given) * len(body.logit_bias) > MAX_BATCH_BIASES:
             raise over_limit("logit_bias", MAX_BATCH_BIASES, "entries times prompts")
-        if read_format(body.response_format, "response_format", nested=True):
-            raise unsupported("response_format", "structured output on this route; use chat")
+        format = read_format(body.response_format, "response_format", nested=True)
+        answer, asked = read_constraint(body, format), body.token_limit
         if body.suffix:
             raise unsupported("suffix", "fill-in-the-middle")
         if body.best_of not in (None, body.n):
             raise unsupported("best_of", "a best_of other than n")
-        if body.max_tokens == 0 and not body.echo:
+        if asked == 0 and not body.echo:
             raise invalid("max_tokens", "it must be at least 1, unless 'echo' is true")
         common = read_sampling(model, body, body.logprobs)
         common.prompt_logprobs = body.echo and body.logprobs is not None
+        grammar = None
+        if answer:
+            grammar = completion_grammar(
+                answer, grammar_end(model, common, ReplyRules(answer=answer))
+            )
+            if len(given) * grammar.ByteSize() > MAX_BATCH_GRAMMAR_BYTES:
+                raise over_limit(answer.param, MAX_BATCH_GRAMMAR_BYTES, "bytes times prompts")
         self._texts: list[str] = []  # of each prompt
         self._echo_offsets: list[Sequence[int]] = []  # where each prompt's tokens start in its text
         self._begun: set[int] = set()  # choices whose first chunk, with any echo, has been made
-        needs_text, stops = body.echo or body.logprobs is not None, stop_strings(body)
+        needs_text = body.echo or body.logprobs is not None
+        stops = StopStrings(()) if answer else stop_strings(body)
         prompts: list[Prompt] = []
         characters = 0
         for number, (tokens, text) in enumerate(given):
             sampling = copy(common)
             sampling.max_tokens = token_budget(
-                body, len(tokens), body.max_tokens, _DEFAULT_MAX_TOKENS, limit, "prompt"
+                body, len(tokens), asked, _DEFAULT_MAX_TOKENS, limit, "prompt"
             )
             check_prompt(model, tokens, "prompt")
             # The answer continues the prompt's text, so it keeps its leading space.
@@ -74,8 +89,9 @@ class CompletionJob(ChoicesJob):
                 for index in range(body.n)
             ]
             # Nothing in a completion says whether it is a later turn. A batch is taken not to be.
-            is_alone = len(given) == 1
-            prompt = Prompt(tokens, sampling, choices, body.cache_salt, may_be_later_turn=is_alone)
+            prompt = Prompt(tokens, sampling, choices, body.cache_salt, grammar)
+            prompt.may_be_later_turn = len(given) == 1
+            prompt.flexible = sampling.max_tokens < (asked or 0)
             prompts.append(prompt)
             if text is None:
                 text = decode_prompt(model, tokens, "prompt") if needs_text else ""

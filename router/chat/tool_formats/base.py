@@ -5,26 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from ..conversation import Call, ReplyRules, ReplyStart
+from ..cursor import Reading
+from ..lark import LarkWriter
+from ..reasoning import ReasoningFormat
+from ..reply_stream import ReplyStream
+
+NamedCall = tuple[str, Any]  # a name, and arguments as a value
+
 
 class ToolFormat(ABC):
-    """How one family of models writes tool calls. A subclass sets these fields, and `detect`.
-
-    A call is a JSON object with a name and arguments, unless `arguments_marker` is set. The fields
-    drive rendering (`write`), streaming parsing (json_calls.py) and the grammar (../grammar.py).
-    """
+    """How one family of models writes tool calls: detect it, write it, read it and enforce it."""
 
     name: str  # the value of --tool-call-parser
-    markers: tuple[str, ...]  # each announces calls; the router writes the first
-    closer = ""  # ends each call
-    gap = ""  # between the JSON and the marker or closer
-    listed = False  # one JSON list holds all of a reply's calls
-    separator = ", "  # between calls
-    arguments_key = "arguments"
-    bare = ""  # a reply that starts with this may be calls, with no marker
-    marker_optional = False  # the model normally writes no marker, so neither does the router
-    arguments_marker = ""  # if set, a call is the marker, the name, this, and the JSON arguments
-    id_marker = ""  # in that form, this and an id may follow the name
-    short_ids = False  # the template takes only call ids of nine letters or digits
+    parallel = True  # a message can have several calls
+    reasoning: ReasoningFormat | None = None  # if the syntax has its own
 
     @abstractmethod
     def detect(self, template: str) -> bool:
@@ -33,16 +28,51 @@ class ToolFormat(ABC):
     def is_selected(self, parser: str, template: str) -> bool:
         return parser == self.name or (parser == "auto" and self.detect(template))
 
-    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Renders calls, given as names and arguments, as the model would write them."""
-        marker = "" if self.marker_optional else self.markers[0]
-        objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
-        if self.listed:
-            return marker + self.gap + to_json(objects)
-        return self.separator.join(
-            marker + self.gap + to_json(call) + self.gap + self.closer for call in objects
+    @property
+    @abstractmethod
+    def syntax(self) -> Sequence[str]:
+        """All the fixed text of calls. Special tokens in it must reach the reader."""
+
+    @abstractmethod
+    def write(self, calls: Sequence[NamedCall]) -> str:
+        """Renders calls as the model would write them."""
+
+    @abstractmethod
+    def read_reply(self, reply: ReplyStream) -> Reading[None]:
+        """Reads a whole reply as it arrives: its reasoning, its content and its calls."""
+
+    @abstractmethod
+    def reply_grammar(
+        self, lark: LarkWriter, rules: ReplyRules, tags: ReasoningFormat | None, start: ReplyStart
+    ) -> str:
+        """The expression for a whole reply that keeps to `rules`."""
+
+    @abstractmethod
+    def openers(self, calls: int) -> tuple[str, int]:
+        """The text that a template writes where calls begin, and how often for so many calls."""
+
+    def write_remark(self, text: str) -> str:
+        """Renders the text that a message has before its calls."""
+        return text
+
+    def call_id(self, call: Call, number: int) -> str:
+        """The id to give the template, for the call with this number in the conversation."""
+        return call.id
+
+    def instructions(self, functions: Sequence[dict[str, Any]]) -> str:
+        """Describes tools, for a template that does not."""
+        listed = "\n".join(map(to_json, functions))
+        example = self.write([("TOOL_NAME", {"PARAMETER": "VALUE"})])
+        return (
+            f"You can use these tools:\n<tools>\n{listed}\n</tools>\n"
+            f"To use a tool, reply in this form:\n{example}"
         )
 
 
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def as_object(arguments: Any) -> dict[str, Any]:
+    """Arguments for a syntax that has only named ones. Broken JSON is shown as it was written."""
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}

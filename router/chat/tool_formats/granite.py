@@ -1,13 +1,13 @@
 """Granite 3: `<|tool_call|>[{"name": ..., "arguments": {...}}, ...]`."""
 
-from .base import ToolFormat
+from .json_calls import JsonCalls
 
 
-class GraniteCalls(ToolFormat):
+class GraniteCalls(JsonCalls):
     name = "granite"
     # Granite 3.1 spells its marker as plain text, and sometimes leaves it out.
     markers, bare = ("<|tool_call|>", "<tool_call>"), "["
-    listed = True
+    grouped = True
 
     def detect(self, template: str) -> bool:
         return "<|tool_call|>" in template

@@ -1,9 +1,9 @@
 """Llama 3: `{"name": ..., "parameters": {...}}`, with or without `<|python_tag|>` before it."""
 
-from .base import ToolFormat
+from .json_calls import JsonCalls
 
 
-class Llama3JsonCalls(ToolFormat):
+class Llama3JsonCalls(JsonCalls):
     name = "llama3_json"
     markers, marker_optional, bare = ("<|python_tag|>",), True, "{"
     separator, arguments_key = "; ", "parameters"

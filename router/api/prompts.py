@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ....wire import worker_pb2 as pb
-from ...chat.conversation import ReplyRules
-from ...chat.grammar import build_grammar, needs_grammar
-from ...limits import check_text, far_over_context, over_context
-from ...model import Model
-from ...requests.chat_turn import ChatTurn
-from ...requests.prompt import Choice, Prompt
-from ...text.detokenizer import Detokenizer
-from ...text.stop_strings import StopStrings
-from .schemas import SamplingBody, invalid, unsupported
+from ...wire import worker_pb2 as pb
+from ..chat.conversation import ReplyRules
+from ..chat.grammar import needs_grammar, reply_grammar
+from ..limits import ContextOverflow, check_text
+from ..model import Model
+from ..requests.chat_turn import ChatTurn
+from ..requests.prompt import Choice, Prompt
+from ..text.detokenizer import Detokenizer
+from ..text.stop_strings import StopStrings
+from .bodies import SamplingBody, invalid, unsupported
+from .hints import read_hints
+from .job import JobContext
 
 _Value = TypeVar("_Value")
 _NEVER = -100.0  # as a logit bias
@@ -23,7 +25,7 @@ _NEVER = -100.0  # as a logit bias
 def encode_prompt(model: Model, text: str, add_special_tokens: bool, limit: int) -> list[int]:
     check_text(len(text), "prompt")
     if model.tokenizer.is_far_over(limit, text):
-        raise far_over_context("prompt", limit)
+        raise ContextOverflow("prompt", limit)
     return model.tokenizer.encode(text, add_special_tokens)
 
 
@@ -62,7 +64,9 @@ def read_sampling(model: Model, body: SamplingBody, logprobs: int | None) -> pb.
         min_p=_first(body.min_p, min(defaults.min_p, 1.0)),
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
-        repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty),
+        repetition_penalty=body.repetition_penalty
+        or body.repeat_penalty
+        or defaults.repetition_penalty,
         logit_bias=bias,
         stop_token_ids=sorted(
             {*body.stop_token_ids, *(() if body.ignore_eos else model.end_tokens)}
@@ -79,17 +83,28 @@ def stop_strings(body: SamplingBody) -> StopStrings:
 def token_budget(
     body: SamplingBody, prompt: int, asked: int | None, default: int, limit: int, param: str
 ) -> int:
-    """How many tokens may follow a prompt of `prompt` tokens. A `default` of 0 is all that fit."""
-    least = _first(asked, max(body.min_tokens, 1))
-    if body.min_tokens > least:
-        raise invalid("min_tokens", f"it exceeds the {least} tokens that may be generated")
+    """How many tokens may follow a prompt of `prompt` tokens: no more than fit, whatever is asked.
+
+    A `default` of 0 is all that fit.
+    """
+    if asked is not None and body.min_tokens > asked:
+        raise invalid("min_tokens", f"it exceeds the {asked} tokens that may be generated")
+    least = 0 if asked == 0 else max(body.min_tokens, 1)
     if prompt + least > limit:
-        raise over_context(
-            param,
-            f"This model's maximum context length is {limit} tokens, but '{param}' has {prompt} "
-            f"and the answer needs room for {least}.",
-        )
-    return _first(asked, max(least, min(default or limit, limit - prompt)))
+        raise ContextOverflow(param, limit, prompt, least)
+    return min(_first(asked, max(least, default or limit)), limit - prompt)
+
+
+def grammar_end(model: Model, sampling: pb.Sampling, rules: ReplyRules) -> int:
+    """The token that ends a grammar. Nothing can follow it, so it stops even under ignore_eos."""
+    if not model.end_tokens:
+        field = rules.answer.param if rules.answer else "tools"
+        raise unsupported(field, "constrained output from a model with no end token")
+    ignored = model.end_tokens.difference(sampling.stop_token_ids)
+    sampling.stop_token_ids.extend(ignored)
+    if rules.allows_prose:  # which ignore_eos must still make run to the limit
+        sampling.logit_bias.update(dict.fromkeys(ignored, _NEVER))
+    return min(model.end_tokens)
 
 
 def _first(value: _Value | None, default: _Value) -> _Value:
@@ -97,10 +112,10 @@ def _first(value: _Value | None, default: _Value) -> _Value:
 
 
 def chat_prompt(
+    context: JobContext,
     turn: ChatTurn,
     rules: ReplyRules,
     body: SamplingBody,
-    limit: int,
     param: str,
     *,
     max_tokens: int | None,
@@ -108,39 +123,33 @@ def chat_prompt(
     logprobs: int | None = None,
 ) -> Prompt:
     """Makes a conversation's turn into work for a decode worker."""
-    model, tokens = turn.model, turn.tokens
+    model, tokens, limit = turn.model, turn.tokens, context.limit
     sampling = read_sampling(model, body, logprobs)
     default = model.defaults.max_new_tokens
     sampling.max_tokens = token_budget(body, len(tokens), max_tokens, default, limit, param)
     check_prompt(model, tokens and [max(tokens)], param)  # a tokenizer gives no negative id
     grammar = None
     if needs_grammar(rules):
-        if not model.end_tokens:
-            field = rules.answer.param if rules.answer else "tools"
-            raise unsupported(field, "constrained output from a model with no end token")
-        grammar = build_grammar(turn.chat_format, rules, turn.thinking, min(model.end_tokens))
-        # Nothing can follow an end token in a grammar, so it stops a reply even under ignore_eos.
-        ignored = model.end_tokens.difference(sampling.stop_token_ids)
-        sampling.stop_token_ids.extend(ignored)
-        if rules.allows_prose:  # which ignore_eos must still make run to the limit
-            sampling.logit_bias.update(dict.fromkeys(ignored, _NEVER))
+        end = grammar_end(model, sampling, rules)
+        grammar = reply_grammar(turn.chat_format, rules, turn.start, end)
     markers = turn.chat_format.tokens_to_parse(with_calls=bool(rules.allowed))
     # A stop string inside a forced call or a schema's JSON would leave it broken.
     stops = stop_strings(body) if rules.allows_prose else StopStrings(())
-    choices = [
-        Choice(
-            index,
-            Detokenizer(model.tokenizer, body.skip_special_tokens, never_skip=markers),
-            stops.for_choice(),
-            body.min_tokens,
-            turn.new_parser(rules),
+    # A continued answer keeps its leading space, which some decoders drop at the start of a text.
+    after = tokens if turn.conversation.prefill else ()
+    choices = []
+    for index in range(n):
+        detokenizer = Detokenizer(model.tokenizer, body.skip_special_tokens, after, markers)
+        own = stops.for_choice()
+        choices.append(
+            Choice(index, detokenizer, own, body.min_tokens, turn.new_parser(rules, own))
         )
-        for index in range(n)
-    ]
     return Prompt(
         *(tokens, sampling, choices, body.cache_salt, grammar),
-        flexible=max_tokens is None,
+        flexible=sampling.max_tokens != max_tokens,
         follows_a_reply=turn.follows_a_reply,
         may_be_later_turn=turn.follows_a_reply,
         end_turn=turn.end,
+        hints=read_hints(context.headers, body.cache_salt, turn.follows_a_reply),
+        divergence=turn.divergence,
     )

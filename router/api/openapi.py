@@ -7,24 +7,30 @@ field. Their schemas are therefore written out here.
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import Request, Response
 from pydantic.json_schema import models_json_schema
 
-from ...limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
-from ..job import Json
-from ..middleware import OPEN_PATHS, json_response
-from . import schemas
+from ..chat.reasoning import Effort
+from ..limits import MAX_MESSAGES, MAX_PROMPTS, MAX_TOOLS
+from .anthropic import schemas as anthropic
+from .bodies import Body, ModelBody, SamplingBody
+from .job import Json
+from .middleware import OPEN_PATHS, json_response
+from .openai import schemas
+from .openai.messages import TEXT_PARTS
 
 
-class TokenizeChatBody(schemas.ModelBody, schemas.ChatFields):
+class TokenizeChatBody(ModelBody, schemas.ChatFields):
     return_token_strs: bool = False
 
 
-_POSTS: dict[str, tuple[str, list[type[schemas.Body]]]] = {
+_POSTS: dict[str, tuple[str, list[type[Body]]]] = {
     "/v1/chat/completions": ("Answers a conversation", [schemas.ChatBody]),
     "/v1/responses": ("Answers in the Responses format", [schemas.ResponsesBody]),
+    "/v1/messages": ("Answers in Anthropic's Messages format", [anthropic.MessagesBody]),
+    "/v1/messages/count_tokens": ("Counts a Messages prompt", [anthropic.CountTokensBody]),
     "/v1/completions": ("Continues a text or token ids", [schemas.CompletionBody]),
     "/tokenize": (
         "Gives the ids of a text or of messages",
@@ -33,8 +39,10 @@ _POSTS: dict[str, tuple[str, list[type[schemas.Body]]]] = {
     "/detokenize": ("Gives the text of token ids", [schemas.DetokenizeBody]),
 }
 _GETS = {
-    "/v1/models": "Lists the one model that is served",
+    "/v1/models": "Lists the model under each of its names",
     "/v1/models/{name}": "Describes the model",
+    "/v1/responses/{id}": "Gives a stored response",
+    "/tokenizer_info": "The special tokens and the chat template",
     "/health": "Answers while the router runs",
     "/ready": "Answers 200 when requests can be served",
     "/status": "The workers' state",
@@ -44,13 +52,22 @@ _GETS = {
     "/": "A page that shows the workers, with a chat box",
 }
 _NOT_JSON = {"/metrics": "text/plain", "/": "text/html"}
-_PARTS: list[type[schemas.Body]] = [
+_PARTS: list[type[Body]] = [
     schemas.Function,
     schemas.JsonSchemaFormat,
     schemas.MessageItem,
     schemas.CallItem,
     schemas.ResultItem,
     schemas.ReasoningItem,
+    schemas.CustomTool,
+    schemas.Namespace,
+    schemas.CustomCallItem,
+    schemas.ToolSearchItem,
+    schemas.ReferenceItem,
+    anthropic.ToolDefinition,
+    anthropic.ToolUseBlock,
+    anthropic.ToolResultBlock,
+    anthropic.ThinkingBlock,
 ]
 _STRING, _OBJECT = {"type": "string"}, {"type": "object"}
 _Typed = Callable[[str, Json], Json]  # `_nested` as in chat, or `_flat` as in /v1/responses
@@ -74,18 +91,25 @@ def openapi_document() -> Json:
     nullable = {"type": ["string", "null"]}
     error = _object(message=_STRING, type=_STRING, param=nullable, code=nullable)
     components["Error"] = _object(error=error)
+    components["MessagesError"] = _object(
+        type=_word("error"), error=_object(type=_STRING, message=_STRING)
+    )
     paths: Json = {path: {"get": _operation(summary)} for path, summary in _GETS.items()}
-    in_path = {"name": "name", "in": "path", "required": True, "schema": _STRING}
-    paths["/v1/models/{name}"]["get"]["parameters"] = [in_path]
+    for path, name in (("/v1/models/{name}", "name"), ("/v1/responses/{id}", "id")):
+        in_path = {"name": name, "in": "path", "required": True, "schema": _STRING}
+        paths[path]["get"]["parameters"] = [in_path]
+    stored = paths["/v1/responses/{id}"]
+    stored["get"]["parameters"].append({"name": "cache_salt", "in": "query", "schema": _STRING})
+    stored["delete"] = stored["get"] | {"summary": "Deletes a stored response"}
     for path, media_type in _NOT_JSON.items():
         paths[path]["get"]["responses"]["200"]["content"] = {media_type: {}}
     for path in OPEN_PATHS & paths.keys():
         paths[path]["get"]["security"] = []
     for path, (summary, alternatives) in _POSTS.items():
         content = {"application/json": {"schema": _any_of(*map(_reference, alternatives))}}
-        operation: Json = _operation(summary) | {
-            "requestBody": {"required": True, "content": content}
-        }
+        operation: Json = _operation(
+            summary, "MessagesError" if "/messages" in path else "Error"
+        ) | {"requestBody": {"required": True, "content": content}}
         if "stream" in alternatives[0].model_fields:
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
         paths[path] = {"post": operation}
@@ -93,19 +117,22 @@ def openapi_document() -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Warmturn", "version": version("warmturn")},
         "paths": paths,
-        "security": [{"key": []}, {}],
+        "security": [{"key": []}, {"header_key": []}, {}],
         "components": {
             "schemas": components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "header_key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }
 
 
-def _operation(summary: str) -> Json:
+def _operation(summary: str, error_name: str = "Error") -> Json:
     def answer(description: str, schema: Json) -> Json:
         return {"description": description, "content": {"application/json": {"schema": schema}}}
 
-    error = answer("An error", {"$ref": "#/components/schemas/Error"})
+    error = answer("An error", {"$ref": f"#/components/schemas/{error_name}"})
     return {
         "summary": summary,
         "responses": {"200": answer("The answer", _OBJECT), "default": error},
@@ -116,24 +143,69 @@ def _shapes() -> dict[str, Json]:
     """The schemas of the fields that are read by hand, keyed by the bodies that have them."""
     function, schema = _reference(schemas.Function), _reference(schemas.JsonSchemaFormat)
     ids = _list({"type": "integer", "minimum": 0}, minItems=1)
-    stops = schemas.SamplingBody.model_json_schema()["properties"]["stop"]
-    text = _text("input_text", "output_text", "reasoning_text", "text")
+    stops = SamplingBody.model_json_schema()["properties"]["stop"]
+    text = _text(*TEXT_PARTS)
     item = _any_of(
         _reference(schemas.MessageItem),
         _flat("function_call", _reference(schemas.CallItem)),
         _flat("function_call_output", _reference(schemas.ResultItem)),
         _flat("reasoning", _reference(schemas.ReasoningItem)),
+        _flat("custom_tool_call", _reference(schemas.CustomCallItem)),
+        _flat("custom_tool_call_output", _reference(schemas.ResultItem)),
+        _flat("tool_search_call", _reference(schemas.ToolSearchItem)),
+        _flat("tool_search_output", _reference(schemas.ToolSearchItem)),
+        _flat("item_reference", _reference(schemas.ReferenceItem)),
     )
+    tool = _any_of(
+        _flat("function", function),
+        _flat("custom", _reference(schemas.CustomTool)),
+        _flat("namespace", _reference(schemas.Namespace)),
+    )
+    block = _any_of(
+        _object(type=_word("text"), text=_STRING),
+        _flat("thinking", _reference(anthropic.ThinkingBlock)),
+        _flat("tool_use", _reference(anthropic.ToolUseBlock)),
+        _flat("tool_result", _reference(anthropic.ToolResultBlock)),
+    )
+    constraints = _OBJECT | {
+        "properties": {
+            "json": _OBJECT,
+            "regex": _STRING,
+            "choice": _list(_STRING),
+            "grammar": _STRING,
+        }
+    }
     prompts = _list(_any_of(_STRING, ids), minItems=1, maxItems=MAX_PROMPTS)
     return {
-        "ChatBody CompletionBody ResponsesBody": {"stop": _any_of(stops["items"], stops)},
+        "ChatBody CompletionBody ResponsesBody MessagesBody": {
+            "stop": _any_of(stops["items"], stops),
+            "structured_outputs": constraints,
+            **dict.fromkeys(["guided_json", "json_schema"], _OBJECT),
+            **dict.fromkeys(["guided_regex", "guided_grammar", "grammar"], _STRING),
+            "guided_choice": _list(_STRING),
+        },
+        "ChatBody TokenizeChatBody ResponsesBody MessagesBody CountTokensBody": {
+            "reasoning_effort": _word(*get_args(Effort)),
+            "reasoning": _object(effort=_word(*get_args(Effort))),
+            "thinking": _object(type=_word("enabled", "adaptive", "disabled")),
+        },
+        "MessagesBody CountTokensBody": {
+            "system": _text("text"),
+            "tools": _list(_reference(anthropic.ToolDefinition), maxItems=MAX_TOOLS),
+        },
+        "InputMessage": {"content": _any_of(_STRING, _list(block))},
+        "ToolResultBlock": {"content": _text("text")},
+        "Namespace": {"tools": _list(_flat("function", function), maxItems=MAX_TOOLS)},
         "ChatBody TokenizeChatBody": _tool_fields(function, _nested),
         "ChatBody": {"response_format": _format(schema, _nested)},
         "ChatMessage": {"content": _any_of(_text("text"), {"type": "null"})},
         "CalledFunction": {"arguments": _any_of(_STRING, _OBJECT)},
         "CompletionBody": {"prompt": _any_of(_STRING, ids, prompts)},
         "ResponsesBody": _tool_fields(function, _flat)
-        | {"input": _any_of(_STRING, _list(item, maxItems=MAX_MESSAGES))},
+        | {
+            "input": _any_of(_STRING, _list(item, maxItems=MAX_MESSAGES)),
+            "tools": _list(tool, maxItems=MAX_TOOLS),
+        },
         "TextOptions": {"format": _format(schema, _flat)},
         "MessageItem ReasoningItem": {"content": text},
         "ResultItem": {"output": text},
@@ -182,5 +254,5 @@ def _any_of(*shapes: Json) -> Json:
     return shapes[0] if len(shapes) == 1 else {"anyOf": list(shapes)}
 
 
-def _reference(model: type[schemas.Body]) -> Json:
+def _reference(model: type[Body]) -> Json:
     return {"$ref": f"#/components/schemas/{model.__name__}"}

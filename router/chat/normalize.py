@@ -1,0 +1,137 @@
+"""The one step between every API and every template: makes any order of messages one it takes.
+
+A repair is made only for a template that would fail, lose a message or move it. Each looks only at
+the messages since the last reply, and changes no reply, so a later turn leaves earlier tokens where
+they were.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from .conversation import Message, Role
+
+_NO_RESULT = "(no result)"
+_FILLER_USER, _FILLER_REPLY = Message("user", "Continue."), Message("assistant", "OK.")
+
+
+@dataclass(frozen=True)
+class TemplateTakes:
+    """What a template renders as it is given."""
+
+    system: bool = True
+    several_systems: bool = True
+    later_system: bool = True
+    users_in_a_row: bool = True
+    replies_in_a_row: bool = True
+    reply_first: bool = True
+    user_after_result: bool = True
+    missing_result: bool = True
+    late_result: bool = True  # one that does not directly follow its call
+    several_calls: bool = True
+
+
+def normalize(messages: Sequence[Message], takes: TemplateTakes, replying: bool) -> list[Message]:
+    """`replying` says that the model's reply comes next, and needs a place like any other."""
+    result: list[Message] = []
+    reply: Message | None = None
+    since: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            result += _repair(reply, since, takes, before_reply=True)
+            reply, since = message, []
+        else:
+            since.append(message)
+    return result + _repair(reply, since, takes, replying)
+
+
+def one_call_each(messages: Sequence[Message]) -> list[Message]:
+    return normalize(messages, TemplateTakes(several_calls=False), replying=False)
+
+
+def _repair(
+    reply: Message | None, since: list[Message], takes: TemplateTakes, before_reply: bool
+) -> list[Message]:
+    """Repairs a reply, or the conversation's start, with the messages up to the next reply."""
+    results, others = _find_results(reply, since, takes)
+    head: list[Message] = []
+    if reply is None:
+        count = next((i for i, m in enumerate(others) if m.role != "system"), len(others))
+        if takes.system:
+            head, others = others[:count], others[count:]
+            head = head if takes.several_systems or not head else [_join("system", head)]
+        elif count:
+            others[: count + 1] = [_join("user", others[: count + 1])]
+    elif takes.several_calls or len(reply.calls) < 2:
+        head = [reply, *(result for answers in results for result in answers)]
+    else:
+        for place, (call, answers) in enumerate(zip(reply.calls, results, strict=True)):
+            head += [replace(Message("assistant") if place else reply, calls=(call,)), *answers]
+    if not takes.later_system:
+        head, others = _fold_systems(head, others)
+    if not takes.users_in_a_row:
+        others = _merge_users(others)
+    last = head[-1].role if head else "system"
+    if others and (last == "tool" or (reply and reply.calls)) and not takes.user_after_result:
+        head.append(_FILLER_REPLY)
+    if before_reply and not any(message.role == "user" for message in others):
+        is_taken = {"system": takes.reply_first, "assistant": takes.replies_in_a_row}
+        others += [] if is_taken.get(last, True) else [_FILLER_USER]
+    return head + others
+
+
+def _find_results(
+    reply: Message | None, since: list[Message], takes: TemplateTakes
+) -> tuple[list[list[Message]], list[Message]]:
+    """The results that directly follow each call, and the other messages.
+
+    Results go in the order of their calls, since most templates show one without its call's id.
+    """
+    calls = reply.calls if reply else ()
+    results: list[list[Message]] = [[] for _ in calls]
+    places: dict[str | None, list[int]] = {}  # some clients give calls the same id
+    for place, call in reversed([*enumerate(calls)]):
+        places.setdefault(call.id, []).append(place)
+    others: list[Message] = []
+    for message in since:
+        free = places.get(message.call_id) if message.role == "tool" else None
+        if free and not (others and takes.late_result):
+            results[free.pop() if len(free) > 1 else free[0]].append(message)
+        elif message.role == "tool" and not (takes.late_result and message.call_id is not None):
+            label = f"Result of {message.name or 'an earlier tool call'}:\n"
+            others.append(Message("user", label + message.content, param=message.param))
+        else:
+            others.append(message)
+    if not takes.missing_result:
+        for call, answers in zip(calls, results, strict=True):
+            answers[:] = [_join("tool", answers or [Message("tool", _NO_RESULT, call_id=call.id)])]
+    return results, others
+
+
+def _fold_systems(
+    head: list[Message], others: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """A later system message joins the message before it. As a user turn of its own, it would make
+    some templates drop the reasoning so far.
+    """
+    can_join = bool(head) and head[-1].role == "tool"
+    groups = [[head[-1]]] if can_join else []
+    for message in others:
+        if message.role == "system" and groups:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    joined = [_join("tool" if group[0].role == "tool" else "user", group) for group in groups]
+    return (head[:-1] + joined[:1], joined[1:]) if can_join else (head, joined)
+
+
+def _merge_users(messages: list[Message]) -> list[Message]:
+    runs = [list(run) for _, run in groupby(messages, lambda message: message.role)]
+    return [m for run in runs for m in ([_join("user", run)] if run[0].role == "user" else run)]
+
+
+def _join(role: Role, messages: Sequence[Message]) -> Message:
+    if len(messages) == 1 and messages[0].role == role:
+        return messages[0]
+    content = "\n\n".join(message.content for message in messages if message.content)
+    return replace(messages[0], role=role, content=content)
