@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 NATIVE := $(wildcard engine/kernels/native/*)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 
-.PHONY: serve benchmark test test-all cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
+.PHONY: serve benchmark test test-all test-clients cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
 
 serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
@@ -32,6 +32,11 @@ ISOLATE := unshare --map-root-user --net --pid --kill-child --mount-proc env CLU
 cluster: install-dev
 	$(BIN)/python -m tests.support.tools helm etcd kube-apiserver bwrap docker-compose promtool
 	$$($(ISOLATE) true && echo $(ISOLATE)) $(BIN)/pytest tests/cluster $(CLUSTER_ARGS)
+
+# The real Claude Code, Codex and opencode from npm, in a network namespace that has only loopback.
+test-clients: install-dev
+	$(BIN)/python -m tests.clients.programs
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/pytest tests/clients $(ARGS)'
 
 # `make chaos SEED=7 CHAOS_SECONDS=60` repeats a schedule, or shortens it.
 CHAOS_SECONDS ?= 600

@@ -90,9 +90,11 @@ class Model:
             given = source.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         end_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
+        variables = _read_template_defaults(settings.default_chat_template_kwargs)
+        templates = ChatTemplate.load(checkpoint, settings.chat_template, variables)
         chat_formats = {
             name: ChatFormat(template, tokenizer, end_tokens, settings.tool_call_parser)
-            for name, template in ChatTemplate.load(checkpoint, settings.chat_template).items()
+            for name, template in templates.items()
         }
         return cls(
             names=list(dict.fromkeys(settings.served_model_name or [checkpoint.name])),
@@ -101,7 +103,7 @@ class Model:
             tokenizer=tokenizer,
             special_tokens=special_tokens(checkpoint),
             chat_formats=chat_formats,
-            template_defaults=_read_template_defaults(settings.default_chat_template_kwargs),
+            template_defaults=variables,
             end_tokens=end_tokens,
             defaults=_read_defaults(generation, checkpoint.name),
         )

@@ -61,7 +61,7 @@ def _reads_its_own_calls(layout: ToolLayout) -> bool:
     parser.add(text)
     parser.finish(cut=False)
     calls = [(call.name, call.parsed_arguments()) for call in parser.given.message().calls]
-    return calls[:1] == [("look", {"at": "value_1"})]
+    return calls[:1] == [("look", {"at": "place_1"})]
 
 
 def _probe_orders(layout: ToolLayout) -> TemplateTakes:
@@ -72,21 +72,29 @@ def _probe_orders(layout: ToolLayout) -> TemplateTakes:
         return all(
             layout.shows(
                 [fixed.get(x) or Message(roles[x], f"text_{i}") for i, x in enumerate(order)],
-                [SAMPLE_TOOL] if "c" in order.lower() else [],
+                tools,
             )
             for order in orders
+            for tools in ([SAMPLE_TOOL], [])
+            if tools or "c" not in order.lower()
         )
 
     system, parallel = layout.takes_system_message, layout.format.parallel
+    later: dict[Role, str] = {
+        "user": "sus susau usuau",
+        "assistant": "uasu uas uasau",
+        "tool": "ucrs ucrsau",
+    }
     return TemplateTakes(
         system=system,
         several_systems=shows("ssu", "ssuau"),
-        later_system=system and shows("sus", "susau", "uasu", "ucrs", "ucrsau"),
+        system_after=[role for role, orders in later.items() if system and shows(*orders.split())],
         users_in_a_row=shows("uu", "uauu"),
         replies_in_a_row=shows("uaau", "uacr"),
-        reply_first=shows("au", "cr", *["s", "sau"] * system),
+        reply_first=shows("au", *["sau"] * system),
+        no_user=shows("cr", *["s", "scr"] * system),
         user_after_result=shows("ucru", "ucruau"),
-        missing_result=shows("ucau", *["uCrau"] * parallel),
+        missing_result=parallel and shows("uc", "ucau", "uCrau", "ucu", "uaau"),
         late_result=layout.writes_results and shows("ucur", "ucaur", "ucaurau"),
         several_calls=parallel,
     )

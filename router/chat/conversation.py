@@ -169,6 +169,12 @@ def join_parts(parts: Iterable[Part]) -> Message:
     return joined.message()
 
 
+def merge_parts(parts: Iterable[Part]) -> list[Part]:
+    merged = MessageBuilder()
+    merged.add(parts)
+    return merged.parts()
+
+
 def append_parts(parts: list[Part], more: Iterable[Part]) -> None:
     """Extends `parts`, merging each part into the one before it if they are of one kind."""
     for part in more:

@@ -17,14 +17,14 @@ _HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "allOf", "anyOf
 _NAME_SCHEMAS = {"properties", "patternProperties", *DEFINITIONS}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LARGEST_BOUND = 2**63 - 1024  # the largest double that llguidance can make an int64 of
-_SMALLEST_MULTIPLE = 0.001
+_SMALLEST_MULTIPLE = 1e-9
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _TYPES |= {dict: "object", type(None): "null"}
 # Group 1 is what llguidance's regular expressions lack: look-around, back references, word
-# boundaries, anchors in the middle, and a brace that is no repetition.
+# boundaries, anchors in the middle, an empty class, and a brace that is no repetition.
 _PATTERN_PIECE = re.compile(
-    r"\\[pPxu]\{\w*\}|\{\d+(?:,\d*)?\}|\[\^?(?:\\.|[^\]\\])*\]?"
-    r"|(\(\?<?[=!]|\\[bBk0-9]|\{|(?<=[^|])\^|\$(?=[^|]))|\\."
+    r"\\[pPxu]\{\w*\}|\{\d+(?:,\d*)?\}|\[(?!\^?\])(?:\\.|[^\]\\])*\]?"
+    r"|(\(\?<?[=!]|\\[bBk0-9]|[{[]|(?<=[^|(:)])\^|\$(?=[^|)]))|\\."
 )
 
 

@@ -40,6 +40,7 @@ class ToolLayout:
     writes_remarks: bool = True  # the text that a message has before its calls
     takes_system_message: bool = True
     takes_empty_reply: bool = True
+    takes_no_tools: bool = True  # a template that is meant only for tools wants an empty list
     moves_tools: bool = False  # to the latest user message, which would end all reuse there
 
     @classmethod
@@ -49,6 +50,7 @@ class ToolLayout:
         A template whose format is not known would ask the model for calls that cannot be read.
         """
         ours = cls(template, format)
+        ours = replace(ours, takes_no_tools=ours.shows(_TWO_TURNS[:1]))
         ours = replace(
             ours,
             takes_system_message=ours.shows([Message("system", "a_rule"), *_TWO_TURNS]),
@@ -104,7 +106,8 @@ class ToolLayout:
         listed = {"tools": tools} if tools and self.lists_tools else {}
 
         def run(given: list[Json], extra: Json, generate: bool = False) -> str:
-            variables = conversation.template_variables | extra
+            none: Json = {} if self.takes_no_tools else {"tools": []}
+            variables = none | conversation.template_variables | extra
             return self.template.render(given, generate, variables, now)
 
         generate = conversation.add_generation_prompt and not prefill
@@ -240,7 +243,7 @@ def _mark_strings(value: Any, mark: Mark, only: str | None = None, key: str | No
 
 
 def sample_calls(*numbers: int, remark: str = "") -> Message:
-    calls = (Call(f"{number:09}", "look", f'{{"at": "value_{number}"}}') for number in numbers)
+    calls = (Call(f"{number:09}", "look", f'{{"at": "place_{number}"}}') for number in numbers)
     return Message("assistant", remark, calls=tuple(calls))
 
 

@@ -5,7 +5,7 @@ the messages since the last reply, and changes no reply, so a later turn leaves 
 they were.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -21,10 +21,11 @@ class TemplateTakes:
 
     system: bool = True
     several_systems: bool = True
-    later_system: bool = True
+    system_after: Collection[Role] = ("user", "assistant", "tool")  # the roles that it may follow
     users_in_a_row: bool = True
     replies_in_a_row: bool = True
     reply_first: bool = True
+    no_user: bool = True
     user_after_result: bool = True
     missing_result: bool = True
     late_result: bool = True  # one that does not directly follow its call
@@ -33,6 +34,7 @@ class TemplateTakes:
 
 def normalize(messages: Sequence[Message], takes: TemplateTakes, replying: bool) -> list[Message]:
     """`replying` says that the model's reply comes next, and needs a place like any other."""
+    messages = _with_a_user(messages, takes, replying)
     result: list[Message] = []
     reply: Message | None = None
     since: list[Message] = []
@@ -47,6 +49,20 @@ def normalize(messages: Sequence[Message], takes: TemplateTakes, replying: bool)
 
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
     return normalize(messages, TemplateTakes(several_calls=False), replying=False)
+
+
+def _with_a_user(
+    messages: Sequence[Message], takes: TemplateTakes, replying: bool
+) -> Sequence[Message]:
+    """Puts a user's message before the first reply, if the template needs one."""
+    at = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
+    first = messages[at] if at < len(messages) else None
+    if (first.role != "assistant" if first else not replying) or (at and not takes.system):
+        return messages
+    # A conversation that opens with calls keeps its filler when a user speaks later.
+    lacks_user = (first and first.calls) or all(message.role != "user" for message in messages)
+    is_taken = takes.reply_first and (takes.no_user or not lacks_user)
+    return messages if is_taken else [*messages[:at], _FILLER_USER, *messages[at:]]
 
 
 def _repair(
@@ -67,16 +83,15 @@ def _repair(
     else:
         for place, (call, answers) in enumerate(zip(reply.calls, results, strict=True)):
             head += [replace(Message("assistant") if place else reply, calls=(call,)), *answers]
-    if not takes.later_system:
-        head, others = _fold_systems(head, others)
+    if any(message.role == "system" for message in others):
+        head, others = _fold_systems(head, others, takes.system_after)
     if not takes.users_in_a_row:
         others = _merge_users(others)
-    last = head[-1].role if head else "system"
-    if others and (last == "tool" or (reply and reply.calls)) and not takes.user_after_result:
+    has_user = any(message.role == "user" for message in others)
+    if has_user and reply and reply.calls and not takes.user_after_result:
         head.append(_FILLER_REPLY)
-    if before_reply and not any(message.role == "user" for message in others):
-        is_taken = {"system": takes.reply_first, "assistant": takes.replies_in_a_row}
-        others += [] if is_taken.get(last, True) else [_FILLER_USER]
+    elif before_reply and not (has_user or takes.replies_in_a_row) and head[-1:] == [reply]:
+        others.append(_FILLER_USER)
     return head + others
 
 
@@ -109,20 +124,25 @@ def _find_results(
 
 
 def _fold_systems(
-    head: list[Message], others: list[Message]
+    head: list[Message], others: list[Message], taken_after: Collection[Role]
 ) -> tuple[list[Message], list[Message]]:
     """A later system message joins the message before it. As a user turn of its own, it would make
-    some templates drop the reasoning so far.
+    some templates drop the reasoning so far. Only after a reply does it become one.
     """
-    can_join = bool(head) and head[-1].role == "tool"
-    groups = [[head[-1]]] if can_join else []
+    groups = [[message] for message in head[-1:]]
     for message in others:
-        if message.role == "system" and groups:
-            groups[-1].append(message)
-        else:
+        before = groups[-1][0].role if groups else "user"
+        # Some templates end a call only with what they write before a result or a user's message.
+        if message.role != "system" or (
+            before in taken_after and not (groups and groups[-1][0].calls)
+        ):
             groups.append([message])
-    joined = [_join("tool" if group[0].role == "tool" else "user", group) for group in groups]
-    return (head[:-1] + joined[:1], joined[1:]) if can_join else (head, joined)
+        elif before == "assistant":
+            groups.append([replace(message, role="user")])
+        else:
+            groups[-1].append(message)
+    joined = [_join(group[0].role, group) for group in groups]
+    return (head[:-1] + joined[:1], joined[1:]) if head else (head, joined)
 
 
 def _merge_users(messages: list[Message]) -> list[Message]:

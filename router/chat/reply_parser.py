@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, content and tool calls, the same however its text arrives."""
 
 from ..text.stop_strings import StopStrings
-from .conversation import MessageBuilder, Part, ReplyRules, ReplyStart
+from .conversation import MessageBuilder, Part, ReplyRules, ReplyStart, merge_parts
 from .reasoning import ReasoningFormat
 from .reply_stream import ReplyStream
 from .tool_formats.base import ToolFormat
@@ -53,5 +53,7 @@ class ReplyParser:
 
     def _take_parts(self) -> list[Part]:
         parts, self.stream.parts = self.stream.parts, []
+        if len(parts) > 1:  # so that a token's text makes one chunk
+            parts = merge_parts(parts)
         self.given.add(parts)
         return parts

@@ -55,7 +55,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, defaults: dict[str, Any]) -> None:
         self._sandbox = environment = _BoundedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -65,10 +65,12 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         self.source, self.digest = source, hashlib.sha256(source.encode()).hexdigest()
         self._template = environment.load_bounded(source)
-        self._defaults = {**special_tokens, "tools": None, "documents": None}
+        self._defaults = {"tools": None, "documents": None} | defaults
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, override: str | None) -> dict[str, "ChatTemplate"]:
+    def load(
+        cls, checkpoint: Checkpoint, override: str | None, defaults: dict[str, Any] | None = None
+    ) -> dict[str, "ChatTemplate"]:
         """Those of "default" and "tool_use" that there are. A base model has neither."""
         folder = checkpoint.folder
         files = {
@@ -81,7 +83,7 @@ class ChatTemplate:
             raise StartupError(f"the chat template {override} is empty")
         try:
             return {
-                name: cls(source, special_tokens(checkpoint))
+                name: cls(source, special_tokens(checkpoint) | (defaults or {}))
                 for name, source in (sources or _from_json(checkpoint)).items()
                 if source and name in files
             }

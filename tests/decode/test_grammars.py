@@ -97,7 +97,9 @@ def test_a_stop_token_that_the_grammar_needs_is_named(api):
 
 def test_the_tool_whose_schema_fails_is_named(api):
     schemas = [{"type": "object"}, {"type": "object", "not": {"required": ["a"]}}]
-    functions = [{"name": f"f{n}", "parameters": schema} for n, schema in enumerate(schemas)]
+    functions = [
+        {"name": f"f{n}", "parameters": schema, "strict": True} for n, schema in enumerate(schemas)
+    ]
     body = {"messages": [{"role": "user", "content": "Hi"}], "tool_choice": "required"}
     error = refusal(api, CHAT, body | {"tools": [{"function": each} for each in functions]})
     assert (error["code"], error["param"]) == ("unsupported_schema", "tools[1].function.parameters")
@@ -159,7 +161,9 @@ def test_a_slow_schema_meets_a_stated_limit_once(api):
 def test_an_integer_constant_is_exact_or_refused(api):
     assert content(api, held_to({"const": 2**53}, max_tokens=30)) == str(2**53)
     for schema in ({"const": 2**53 + 1}, {"items": {"enum": [1, {"id": 1234567890123456789}]}}):
-        assert "too many digits" in refusal(api, CHAT, held_to(schema))["message"]
+        body = held_to(schema)
+        body["response_format"]["json_schema"]["strict"] = True
+        assert "too many digits" in refusal(api, CHAT, body)["message"]
 
 
 def test_a_repeated_schema_is_compiled_once(api):

@@ -266,7 +266,7 @@ CHAT_ERRORS = [
     ({"repetition_penalty": 0}, "repetition_penalty"),
     ({"presence_penalty": 3}, "presence_penalty"),
     ({"n": 0}, "n"),
-    ({"guided_json": {"type": "object"}}, "guided_json"),
+    ({"guided_json": 5}, "guided_json"),
     ({"continue_final_message": True}, "continue_final_message"),
     ({"n": True}, "n"),
     ({"stop": [1]}, "stop[0]"),
@@ -288,8 +288,8 @@ OTHER_ERRORS = [
     ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
     (
         "/v1/completions",
-        {"prompt": "a", "response_format": {"type": "json_object"}},
-        "response_format",
+        {"prompt": "a", "response_format": {"type": "yaml"}},
+        "response_format.type",
     ),
     ("/v1/responses", {"input": "a", "max_tokens": 5}, "max_tokens"),
     (
@@ -313,13 +313,13 @@ def test_bad_input_names_its_field(api, path, body, param):
 
 
 @pytest.mark.parametrize(
-    "body", [b'{"messages": [{"ro', b"", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 100]
+    "body", [b'{"messages": [{"ro', b"", b"[]", b"\xff", b'{"prompt": "\\ud800', b"[" * 100]
 )
 def test_a_body_that_is_not_a_json_object(api, body):
     assert error_of(api.call("/v1/completions", body), 400)["code"] == "invalid_json"
 
 
-@pytest.mark.parametrize("fields", [user("a" * 509), user("a" * 500) | {"max_tokens": 10}])
+@pytest.mark.parametrize("fields", [user("a" * 509), user("a" * 500) | {"min_tokens": 10}])
 def test_too_long_is_refused_before_any_stream_header(api, fields):
     error = error_of(api.call("/v1/chat/completions", fields | {"stream": True}), 400)
     assert error["code"] == "context_length_exceeded"

@@ -26,8 +26,7 @@ def output(id_):
     [
         ([result("a")], "is not in"),
         ([calls("b"), result("a")], "is not in"),
-        ([calls("a"), ASK, result("a")], "is not in"),
-        ([calls("a"), calls("b"), result("a")], "is not in"),
+        ([calls("b"), ASK, result("a")], "is not in"),
         ([calls("a", "b"), result("a"), result("a")], "already has a result"),
     ],
 )

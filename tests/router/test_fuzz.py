@@ -34,7 +34,7 @@ from tests.support.turns import LocalChat
 from warmturn.router.api.openapi import openapi_document
 
 LONG_RUN = int(os.environ.get("FUZZ_EXAMPLES", 0))
-OPERATIONS = [(path, *item) for path, item in openapi_document()["paths"].items()]
+OPERATIONS = [(path, m) for path, item in openapi_document()["paths"].items() for m in item]
 # Any more only takes time.
 SMALL = {"max_tokens": 4, "max_completion_tokens": 4, "max_output_tokens": 4}
 
@@ -102,6 +102,7 @@ UNLIKELY |= {"conversation", "context_management", "truncation"}
 CALL = {"id": "a", "type": "function", "function": {"name": "time", "arguments": '{"a": 1}'}}
 REPLY = {"role": "assistant", "content": "So", "reasoning_content": "Hm", "tool_calls": [CALL]}
 SCHEMA = {"name": "a", "schema": closed_object(a={"type": "string", "maxLength": 3})}
+CUSTOM = {"type": "custom", "name": "p", "format": {"type": "grammar", "definition": 'start: "x"'}}
 SAMPLING = {
     **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], 0.5),
     **dict.fromkeys(["top_k", "seed", "min_tokens", "presence_penalty", "frequency_penalty"], 1),
@@ -133,15 +134,55 @@ RICH = {
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "a", **CALL["function"]},
             {"type": "function_call_output", "call_id": "a", "output": "Noon"},
+            {
+                "type": "custom_tool_call",
+                "call_id": "b",
+                "namespace": "n",
+                "name": "p",
+                "input": "x",
+            },
+            {
+                "type": "custom_tool_call_output",
+                "call_id": "b",
+                "output": [{"type": "input_image"}],
+            },
+            {"type": "additional_tools", "tools": [{"type": "function", "name": "more"}]},
         ],
-        "tools": [{"type": "function", "strict": True, **TOOLS[1]["function"]}],
+        "tools": [
+            {"type": "function", "strict": True, **TOOLS[1]["function"]},
+            {"type": "namespace", "name": "n", "description": "N", "tools": [CUSTOM]},
+            {"type": "web_search"},
+        ],
+        "truncation": "auto",
+        "reasoning": {"effort": "low"},
         "tool_choice": {"type": "function", "name": "time"},
         "text": {"format": {"type": "json_schema", **SCHEMA}},
         "instructions": "Be brief",
         "metadata": {"a": "b"},
         "max_output_tokens": 4,
     },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "Be brief"}],
+        "messages": [
+            user([{"type": "document", "title": "a", "source": {"type": "text", "data": "Hi"}}]),
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm", "signature": "warmturn1:SG0="},
+                    {"type": "tool_use", "id": "a", "name": "time", "input": {"a": 1}},
+                ],
+            },
+            user([{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}]),
+        ],
+        "tools": [{"name": "time", "input_schema": TOOLS[1]["function"]["parameters"]}],
+        "tool_choice": {"type": "tool", "name": "time"},
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "output_config": {"effort": "high", "format": {"type": "json_schema", **SCHEMA}},
+        "stop_sequences": ["a"],
+        "max_tokens": 4,
+    },
     "/v1/completions": {
+        "structured_outputs": {"choice": ["a", "b"]},
         "prompt": ["a", [20, 21]],
         "echo": True,
         "logprobs": 1,
@@ -193,17 +234,21 @@ def test_no_schema_is_a_server_error_and_a_whole_answer_fits_its_schema(speaker)
     @fuzzing(10 * LONG_RUN or 100)
     @given(schemas, st.booleans(), st.lists(st.integers(0, 100), max_size=2), st.integers(0, 999))
     def check(schema, as_tool, stop_tokens, seed):
-        body = {"messages": [user("Hi")], "max_tokens": 40, "seed": seed}
+        body, strict = {"messages": [user("Hi")], "max_tokens": 40, "seed": seed}, seed % 3 > 0
         if as_tool:
-            body |= {"tools": [tool("f", parameters=schema)], "tool_choice": "required"}
+            body |= {
+                "tools": [tool("f", parameters=schema, strict=strict)],
+                "tool_choice": "required",
+            }
         else:
-            body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+            format = {"schema": schema, "strict": strict}
+            body["response_format"] = {"type": "json_schema", "json_schema": format}
         status, _, text = api.call("/v1/chat/completions", body | {"stop_token_ids": stop_tokens})
         assert status in (200, 400), text
         choice = json.loads(text).get("choices", [{}])[0]
         outcome = choice.get("finish_reason", "refused")
         # A validator would fetch another document, or recurse without end.
-        if outcome == "stop" and not as_tool and "$ref" not in json.dumps(schema):
+        if outcome == "stop" and strict and not as_tool and "$ref" not in json.dumps(schema):
             answer = json.loads(choice["message"]["content"])
             with contextlib.suppress(jsonschema_rs.ValidationError):  # it is no valid schema
                 assert jsonschema_rs.validator_for(schema).is_valid(answer), answer

@@ -44,7 +44,7 @@ def test_a_body_that_never_ends_is_given_up(monkeypatch):
     monkeypatch.setattr(intake, "MAX_BODY_SECONDS", 0.05)
     with pytest.raises(RequestError, match=r"limit of 0\.05 s") as raised:
         asyncio.run(receive(Intake(), request_of(b"{")[0]))
-    response = error_response(raised.value, {"warmturn.request": RequestInfo("")})
+    response = error_response(raised.value, {"warmturn.request": RequestInfo(""), "path": "/"})
     assert (response.status_code, response.headers["connection"]) == (408, "close")
 
 

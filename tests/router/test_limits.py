@@ -205,7 +205,7 @@ def test_what_cannot_fit_is_not_tokenized_to_its_end(tmp_path, monkeypatch, as_c
         return encode_prompt(chat.model, text, False, 40_000)
 
     monkeypatch.setattr(Tokenizer, "encode", lambda *a: read.append(len(a[1])) or encode(*a))
-    with pytest.raises(RequestError, match="context length of 40000") as raised:
+    with pytest.raises(RequestError, match="context length is 40000") as raised:
         prepare("a" * 2_000_000)
     assert raised.value.code == "context_length_exceeded"
     assert 40_000 < sum(read) < 80_000

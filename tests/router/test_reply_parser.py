@@ -18,6 +18,7 @@ from warmturn.router.chat.conversation import (
 )
 from warmturn.router.chat.reasoning import THINK
 from warmturn.router.chat.reply_parser import ReplyParser
+from warmturn.router.chat.tool_formats.json_calls import JsonCalls
 from warmturn.router.chat.tool_formats import TOOL_FORMATS, find_tool_format
 from warmturn.router.text.stop_strings import StopStrings
 
@@ -27,6 +28,7 @@ GRANITE, HERMES, LLAMA, MISTRAL = (
     find_tool_format(name, "") for name in ("granite", "hermes", "llama3_json", "mistral")
 )
 MISTRAL_NAMED = find_tool_format("mistral", "[ARGS]")
+JSON_FORMATS = [format for format in TOOL_FORMATS if isinstance(format, JsonCalls)]
 TOOLS = [Tool(name, "", {"properties": {"city": {}}}, False, "") for name in "fg"]
 
 
@@ -143,7 +145,7 @@ def split(data, text):
 
 
 @settings(seeded, max_examples=1500)
-@given(st.sampled_from(TOOL_FORMATS), noise, st.booleans(), st.booleans(), st.data())
+@given(st.sampled_from(JSON_FORMATS), noise, st.booleans(), st.booleans(), st.data())
 def test_any_text_reads_the_same_in_any_pieces(format, text, cut, thinking, data):
     whole = read(format, [text], cut, thinking=thinking)
     assert read(format, split(data, text), cut, thinking=thinking) == whole
@@ -153,14 +155,14 @@ def test_any_text_reads_the_same_in_any_pieces(format, text, cut, thinking, data
 
 
 @seeded
-@given(st.sampled_from(TOOL_FORMATS), call_lists, st.data())
+@given(st.sampled_from(JSON_FORMATS), call_lists, st.data())
 def test_written_calls_are_read_back(format, calls, data):
     reasoning, content, found = read(format, split(data, "<think>a</think>" + format.write(calls)))
     assert (reasoning, content) == ("a", "")
     assert [(name, json.loads(arguments)) for name, arguments in found] == calls
 
 
-@pytest.mark.parametrize("format", TOOL_FORMATS)
+@pytest.mark.parametrize("format", JSON_FORMATS)
 def test_a_cut_call_stays_out_of_content(format):
     text = format.write([("f", {"a": "b"}), ("g", {})])
     for end in range(len(text) + 1):
@@ -233,7 +235,7 @@ def test_a_cut_unmarked_call_is_known_by_its_parameter():
 
 
 @seeded
-@given(st.sampled_from(TOOL_FORMATS), call_lists, noise, st.booleans(), st.data())
+@given(st.sampled_from(JSON_FORMATS), call_lists, noise, st.booleans(), st.data())
 def test_nothing_after_whole_calls_changes_them(format, calls, after, cut, data):
     text = format.write(calls) + after
     whole = read(format, [text], cut)

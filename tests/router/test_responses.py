@@ -189,9 +189,12 @@ def test_reasoning_tokens_are_counted(speaker):
         ({"input": ["a"]}, "input[0]"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": [user([{"type": "input_image"}])]}, "input[0].content[0].type"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"input": [{"type": "compaction", "id": "a"}]}, "input[0].type"),
+        (
+            {"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]},
+            "input[0].call_id",
+        ),
+        ({"tools": [{"type": "functoin"}]}, "tools[0].type"),
         ({"tools": TOOLS}, "tools[0].name"),
         (
             {"tools": FUNCTIONS, "tool_choice": {"type": "function", "name": "a"}},
@@ -199,13 +202,21 @@ def test_reasoning_tokens_are_counted(speaker):
         ),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         (
-            {"text": {"format": {"type": "json_schema", "schema": closed_object(a={"not": {}})}}},
+            {
+                "text": {
+                    "format": {
+                        "type": "json_schema",
+                        "strict": True,
+                        "schema": closed_object(a={"not": {}}),
+                    }
+                }
+            },
             "text.format.schema",
         ),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"background": True}, "background"),
         ({"conversation": "a"}, "conversation"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "always"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
     ],
 )

@@ -152,4 +152,4 @@ def test_template_problems_are_named(tmp_path):
     with pytest.raises(StartupError, match="line 2"):
         ChatTemplate.load(folder_with(tmp_path, chat_template="\n{% if %}"), None)
     with pytest.raises(RequestError, match="unsafe"):
-        ChatTemplate("{{ messages.append(1) }}", {})["default"].render([], True, {})
+        ChatTemplate("{{ messages.append(1) }}", {}).render([], True, {})

@@ -137,9 +137,12 @@ def test_a_cut_call_ends_with_length_and_can_be_sent_back(speaker, max_tokens, c
     assert ask(api, later, **fields, cache_salt="has no records")["finish_reason"] == "length"
 
 
-def schema_format(schema):
+def schema_format(schema, **fields):
     return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "a", "schema": schema} | fields,
+        }
     }
 
 
@@ -198,14 +201,17 @@ UNIQUE = closed_object(a={"type": "array", "uniqueItems": True})
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        (schema_format(UNIQUE), "response_format.json_schema.schema"),
-        (schema_format(UNIQUE) | {"tools": TOOLS}, "response_format.json_schema.schema"),
+        (schema_format(UNIQUE, strict=True), "response_format.json_schema.schema"),
+        (
+            schema_format(UNIQUE, strict=True) | {"tools": TOOLS},
+            "response_format.json_schema.schema",
+        ),
         (
             {"tools": [TOOLS[0], tool("b", parameters=UNIQUE, strict=True)]},
             "tools[1].function.parameters",
         ),
         (
-            {"tools": [tool("b", parameters=UNIQUE)], "tool_choice": "required"},
+            {"tools": [tool("b", parameters=UNIQUE, strict=True)], "tool_choice": "required"},
             "tools[0].function.parameters",
         ),
     ],
@@ -243,7 +249,7 @@ def after_a_call(call):
         ({"chat_template_kwargs": DEEP}, "chat_template_kwargs"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        (schema_format(None), "response_format.json_schema.schema"),
+        (schema_format(5), "response_format.json_schema.schema"),
         (schema_format({"type": "float"}), "response_format.json_schema.schema"),
         (schema_format({"$ref": "#/$defs/absent"}), "response_format.json_schema.schema"),
         (after_a_call({"id": "a"}), "messages[1].tool_calls[0].function"),

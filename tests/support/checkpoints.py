@@ -84,13 +84,14 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
     return _save(model.to(dtype), folder, shard)
 
 
-def write_scripted(folder, scripts):
+def write_scripted(folder, scripts, **settings):
     """A real Llama that follows each token of a script with the next, and any other with EOS."""
-    size = 288
-    model = _new_model("llama", {"hidden_size": size, "num_hidden_layers": 1})
+    vocabulary = settings.get("vocab_size", SHAPE["vocab_size"])
+    size = -(-vocabulary // 96) * 96
+    model = _new_model("llama", {"hidden_size": size, "num_hidden_layers": 1} | settings)
     for name, weight in model.named_parameters():
         weight.data.fill_(1 if "norm" in name else 0)
-    model.model.embed_tokens.weight.data = torch.eye(SHAPE["vocab_size"], size)
+    model.model.embed_tokens.weight.data = torch.eye(vocabulary, size)
     follows = [pair for script in scripts for pair in pairwise(script)]
     assert len(dict(follows)) == len(set(follows)), "a token can have only one successor"
     model.lm_head.weight.data[EOS] = 2

@@ -20,6 +20,7 @@ _CONDA_FORGE = {
     "kube-apiserver": _KUBERNETES,
     "kube-controller-manager": _KUBERNETES,
     "kube-scheduler": _KUBERNETES,
+    "npm": "nodejs=22",
     "prometheus": "prometheus=2.34.0",
 }
 
@@ -39,7 +40,9 @@ def tool(name):
                 f"with which they fetch conda-forge's {package}"
             )
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
-        _once(folder, lambda: _run(installer, "create", *options, "--prefix", folder, package))
+        install_once(
+            folder, lambda: run_or_fail(installer, "create", *options, "--prefix", folder, package)
+        )
     return str(folder / "bin" / name)
 
 
@@ -55,18 +58,18 @@ def _from_debian(name):
         # A third party's repository may fail to update, and is not needed.
         subprocess.run(["apt-get", *own, "-qq", "update"], capture_output=True)
         # It has a package of its own from Debian 13 on.
-        package = name if _run("apt-cache", *own, "pkgnames", name).strip() else "prometheus"
-        _run("apt-get", *own, "-qq", "download", package, cwd=folder)
+        package = name if run_or_fail("apt-cache", *own, "pkgnames", name).strip() else "prometheus"
+        run_or_fail("apt-get", *own, "-qq", "download", package, cwd=folder)
         (archive,) = folder.glob("*.deb")
-        _run("dpkg-deb", "--extract", archive, folder)
+        run_or_fail("dpkg-deb", "--extract", archive, folder)
         archive.unlink()
         shutil.rmtree(folder / "lists")
 
-    _once(folder, unpack)
+    install_once(folder, unpack)
     return str(folder / "usr/bin" / name)
 
 
-def _once(folder, install):
+def install_once(folder, install):
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -76,7 +79,7 @@ def _once(folder, install):
             (folder / "installed").touch()
 
 
-def _run(*command, cwd=None):
+def run_or_fail(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         _fail(f"`{' '.join(map(str, command))}` failed:\n{done.stdout}{done.stderr}")

@@ -24,14 +24,21 @@ def read_json(cursor: Cursor, emit: Emit, breaks: Sequence[str] = ()) -> Reading
     the next call, and the cursor is left there.
     """
     depth = 0
-    while character := (yield from _copy_until(cursor, _STRUCTURE, emit)):
-        if character == "<" or (not depth and character in ",}]"):
-            return not depth
-        emit(cursor.advance_to(cursor.position + 1))
-        depth += (character in "{[") - (character in "}]")
-        if character == '"' and not (yield from _read_string(cursor, emit, depth > 0, breaks)):
+    while (yield from cursor.peek()):
+        start, window = cursor.position, cursor.at(cursor.position, WINDOW)
+        sign, end = "", len(window)
+        for found in _STRUCTURE.finditer(window):
+            if found[0] == "<" or (not depth and found[0] in ",}]"):
+                emit(cursor.advance_to(start + found.start()))
+                return not depth
+            depth += (found[0] in "{[") - (found[0] in "}]")
+            if found[0] == '"' or not depth:
+                sign, end = found[0], found.end()
+                break
+        emit(cursor.advance_to(start + end))
+        if sign == '"' and not (yield from _read_string(cursor, emit, depth > 0, breaks)):
             return False
-        if not depth:
+        if sign and not depth:
             return True
     return False
 
@@ -39,7 +46,7 @@ def read_json(cursor: Cursor, emit: Emit, breaks: Sequence[str] = ()) -> Reading
 def _read_string(cursor: Cursor, emit: Emit, nested: bool, breaks: Sequence[str]) -> Reading[bool]:
     unsearched = cursor.position
     while True:
-        character = yield from _copy_until(cursor, _IN_STRING, emit)
+        character = yield from _copy_plain(cursor, emit)
         cursor.position += len(character)
         if character == "\\":
             emit((yield from _read_escape(cursor)))
@@ -72,11 +79,11 @@ def _read_escape(cursor: Cursor) -> Reading[str]:
     return "\\" + (cursor.since(start) if is_valid else "\\")
 
 
-def _copy_until(cursor: Cursor, special: re.Pattern[str], emit: Emit) -> Reading[str]:
+def _copy_plain(cursor: Cursor, emit: Emit) -> Reading[str]:
     """Emits the text before the next special character, and returns that, or nothing at the end."""
     while (yield from cursor.peek()):
         window = cursor.at(cursor.position, WINDOW)
-        found = special.search(window)
+        found = _IN_STRING.search(window)
         emit(cursor.advance_to(cursor.position + (found.start() if found else len(window))))
         if found:
             return found[0]

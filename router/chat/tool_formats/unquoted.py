@@ -49,7 +49,8 @@ def string_terminal(schema: Json, root: Schema) -> str:
     limits = []
     if isinstance(pattern := schema.get("pattern"), str):
         if is_supported_pattern(pattern):
-            before, after = pattern.startswith("^"), pattern.endswith("$")
+            # A pattern matches anywhere in a string, unless it may be anchored.
+            before, after = "^" in pattern.replace("[^", ""), "$" in pattern
             limits.append(f"({'' if before else 'ANY'} {regex(pattern)} {'' if after else 'ANY'})")
         else:
             check_keywords(schema, root, ["pattern"])
