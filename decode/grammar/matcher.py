@@ -147,7 +147,7 @@ def serve_masks(
 
 def with_client_grammar(source: str, client_grammar: str) -> str:
     """Joins our Lark with a client's Lark or GBNF, which it refers to as @client."""
-    if not client_grammar:
+    if not (client_grammar and "@client" in source):
         return source
     lark = gbnf_to_lark(client_grammar) if _GBNF_RULE.search(client_grammar) else client_grammar
     grammars = [{"lark_grammar": source}, {"name": "client", "lark_grammar": lark}]

@@ -56,6 +56,7 @@ new ResizeObserver(([{ target: turns }]) => {
 
 function showHeader(turn, name, value) {
   if (name === "x-request-id") setText(turn.querySelector(".request-id"), value);
+  if (name === "x-warmturn-cold") setText(turn.querySelector(".cold"), value);
   if (name === "x-warmturn-route") {
     const label = turn.querySelector(".route");
     label.textContent = label.dataset.route = value;

@@ -43,6 +43,23 @@ function showWorker(card, worker) {
   }
 }
 
+function showColdTurns(turns) {
+  const list = byId("cold").querySelector("ul");
+  const shown = JSON.stringify(turns);
+  byId("cold").hidden = !turns.length;
+  if (list.dataset.shown === shown) return; // so that a selected request id stays selected
+  list.dataset.shown = shown;
+  const items = turns.map((turn) => {
+    const item = fromTemplate("cold-turn");
+    const when = new Date(turn.time * 1000).toLocaleTimeString();
+    setText(item.querySelector(".cause"), `${turn.cause}:`);
+    setText(item.querySelector(".cost"), `${count(turn.tokens)} tokens not reused`);
+    setText(item.querySelector(".where"), `${when} · ${turn.request_id}`);
+    return item;
+  });
+  list.replaceChildren(...items);
+}
+
 function conditionOf(status) {
   if (status.stopping) return ["stopping", "wary"];
   const serving = status.workers.some((w) => w.role === "decode" && w.state === "ready");
@@ -54,6 +71,7 @@ function showStatus(status) {
   showPill(byId("condition"), ...conditionOf(status));
   setText(byId("model"), status.model);
   showFigures(byId("totals"), status);
+  showColdTurns(status.cold_turns);
   const before = cards;
   cards = new Map();
   // A tensor-parallel worker's other shards repeat the figures of its first.

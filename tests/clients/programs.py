@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support.real_templates import real_templates
 from tests.support.tools import FOLDER, install_once, run_or_fail, tool
 
-KEY, TASK = "made-up-key", "Write the five files."
+KEY, TASK = "made-up-key", "Write the six files."
 PACKAGES = ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "opencode-ai@1.19.5"]
 _FOLDER = FOLDER / "clients"
 _MACHINE = {"x86_64": "x64", "aarch64": "arm64"}.get(platform.machine())

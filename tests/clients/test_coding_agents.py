@@ -23,7 +23,7 @@ CUE = (
     "{{ messages | selectattr('role', 'eq', 'assistant') | list | length if tools else '#' }}"
     "{%- endif %}"
 )
-FILES = {f"{number}.txt": f"{number}\n" for number in range(1, 6)}
+FILES = {f"{number}.txt": f"{number}\n" for number in range(1, 7)}
 
 
 def shell(tool, key, numbers, **others):
@@ -41,12 +41,12 @@ def claude_code_calls(work):
         [("Read", {"file_path": path})],
         [("Edit", {"file_path": path, "old_string": "three", "new_string": "3"})],
         shell("Bash", "command", [2, 4], timeout=9000),
-        shell("Bash", "command", [5]),
+        shell("Bash", "command", [5, 6]),
     ]
 
 
 def codex_calls(work):
-    return [shell("exec_command", "cmd", numbers) for numbers in ([1], [2], [3, 3], [4], [5])]
+    return [shell("exec_command", "cmd", numbers) for numbers in ([1], [2, 6], [3], [4], [5])]
 
 
 def codex_patch_calls(work):
@@ -55,27 +55,18 @@ def codex_patch_calls(work):
 
 
 def opencode_calls(work):
-    return [shell("bash", "command", n, description="Writes") for n in ([1], [2], [3, 3], [4], [5])]
-
-
-def in_unique_pieces(text, used):
-    """A token has one successor, so no two replies may share one."""
-    pieces = []
-    while text:
-        size = next(size for size in range(24, 99) if text[-size:] not in used)
-        size = len(text) if len(text) - size < 12 else size
-        used.add(text[-size:])
-        pieces, text = [text[-size:], *pieces], text[:-size]
-    return pieces
+    return [shell("bash", "command", n, description="Writes") for n in ([1], [2, 6], [3], [4], [5])]
 
 
 def write_model(folder, template, turns):
+    """Each call is one token, so that a grammar never forces a token that is in no script."""
     source = real_templates()[template][0]
-    write, used = find_tool_format("auto", source).write, set()
-    replies = [f"Turn {n} is next.\n</think>\n\nStep {n}.\n{write(c)}" for n, c in enumerate(turns)]
-    replies.append("That was the last.\n</think>\n\nAll five files are written.")
-    scripts = {str(n): in_unique_pieces(f"<think>\n{text}", used) for n, text in enumerate(replies)}
-    scripts["#"] = ["A title"]
+    write = find_tool_format("auto", source).write
+    scripts = {"#": ["A title"]}
+    for number, calls in enumerate([*turns, []]):
+        text = f"Step {number}." if calls else "All six files are written."
+        thought = [f"<think>\nTurn {number}", f" is next, of {number}.\n</think>\n\n{text}"]
+        scripts[str(number)] = [*thought, *("\n" + write([call]) for call in calls)]
     phrases = [*scripts, *(phrase for script in scripts.values() for phrase in script)]
     ids = write_text_files(folder, template, phrases, tags_are_tokens=False)
     size = json.loads((folder / "config.json").read_text())["vocab_size"]
@@ -118,7 +109,7 @@ def test_a_task_is_finished_and_every_later_turn_is_warm(tmp_path, client, calls
             timeout=200,
         )
         assert done.returncode == 0, done.stdout + done.stderr
-        assert "All five files are written." in done.stdout, done.stdout + done.stderr
+        assert "All six files are written." in done.stdout, done.stdout + done.stderr
         assert {file.name: file.read_text() for file in work.glob("*.txt")} == FILES
         api.wait_idle()
         lines = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
@@ -130,4 +121,4 @@ def test_a_task_is_finished_and_every_later_turn_is_warm(tmp_path, client, calls
         for (prompt, _, reply), (_, reused, _) in pairwise(figures):
             assert reused >= prompt + reply - 1, figures
         assert api.json("/status")["cold_turns"] == []
-    print("FIGURES (prompt, reused, generated):", figures)
+    print("prompt, reused and generated tokens:", figures)

@@ -33,6 +33,12 @@ SCRIPTS = {
         ' {"name": "time", "arguments": {"city": "Rome"}}]',
     ],
     "T": ["<think>\nThey", " ask.\n</th", "ink>\n\nYes", ", indeed."],
+    "C": [
+        '<tool_call>{"name": "files__read", "arguments": {"path": "a"}}</tool_call>',
+        '<tool_call>{"name": "list", "arguments": {}}</tool_call><tool_call>{"name": "note", '
+        '"arguments": {"text": "a\\nb"}}</tool_call>',
+        '<tool_call>{"name": "tool_search", "arguments": {"query": "mail"}}</tool_call>',
+    ],
     "J": ['{"city', '": "Rome', '"}'],
 }
 
@@ -45,15 +51,16 @@ def speaker(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         decode = stack.enter_context(Process("decode", folder, "--port", 0, "--kv-tokens", 32768))
 
-        def router(template, copy=0):
-            if (template, copy) not in routers:
+        def router(template, copy=0, flags=(), key=None):
+            if (name := (template, copy, flags)) not in routers:
                 path = folder / f"{template}.jinja"
                 path.write_text(TEMPLATES[template])
-                flags = ["--port", 0, "--decode-at", decode.address, "--chat-template", path]
-                api = stack.enter_context(Process("router", folder, *flags)).api()
+                own = ["--port", 0, "--decode-at", decode.address, "--chat-template", path]
+                process = stack.enter_context(Process("router", folder, *own, *flags))
+                api = routers[name] = process.api(key)
+                api.router, api.worker = process, decode
                 wait_until(lambda: api.call("/ready")[0] == 200, "the router to be ready")
-                routers[template, copy] = api
-            return routers[template, copy]
+            return routers[name]
 
         yield router
         for api in routers.values():

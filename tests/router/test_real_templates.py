@@ -1,4 +1,4 @@
-"""Every published template of the families that are served or planned, with transformers as oracle."""
+"""The published templates of every family that is served or planned, against transformers."""
 
 import json
 import random
@@ -60,7 +60,7 @@ def for_each(chats, check):
 
 
 def conversation(chat, order):
-    """A letter for each message: system, user, assistant, a call with text before it or none (c, n),
+    """A letter for each message: system, user, assistant, a call with text or without (c, n),
     two calls (C), and the result of the oldest open call. A thought (t) goes with the next reply.
     """
     messages, waiting, thought, calls = [], [], {}, 0
@@ -181,7 +181,7 @@ def own_calls(chat, count):
 def opening(chat, start, thought):
     """What a model writes before its answer, when it has this thought."""
     tags = chat.format.reasoning
-    if not tags or start == "answering" and tags.name != "harmony":
+    if not tags or (start == "answering" and tags.name != "harmony"):
         return "", ""
     return ("" if start == "thinking" else tags.opener) + f"\n{thought}\n{tags.closer}", thought
 

@@ -18,8 +18,8 @@ from warmturn.router.chat.conversation import (
 )
 from warmturn.router.chat.reasoning import THINK
 from warmturn.router.chat.reply_parser import ReplyParser
-from warmturn.router.chat.tool_formats.json_calls import JsonCalls
 from warmturn.router.chat.tool_formats import TOOL_FORMATS, find_tool_format
+from warmturn.router.chat.tool_formats.json_calls import JsonCalls
 from warmturn.router.text.stop_strings import StopStrings
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)

@@ -10,11 +10,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
-from tests.support.chat_models import write_speaker
+from tests.support.chat_models import user, write_speaker
 from tests.support.checkpoints import edit_json
 from tests.support.forks import Forked
-from tests.support.servers import wait_until
+from tests.support.servers import Api, wait_until
 from tests.support.streams import Trap
+from tests.support.turns import ask
 
 pytestmark = pytest.mark.long
 
@@ -434,3 +435,18 @@ def test_the_key_screen_follows_the_server(tab, model, server):
     with router(port):
         expect(condition).to_have_text("serving")
         expect(tab.get_by_label("API key")).to_be_hidden()
+
+
+def test_a_cold_turn_is_listed_with_its_cause_and_no_content(tab, model, trap):
+    with deployment(model, trap, ["decode"]) as server:
+        tab.goto(server.url)
+        expect(tab.locator(".worker .pill")).to_have_text(["ready"])
+        expect(tab.locator("#cold")).to_be_hidden()
+        api, messages = Api(server.url.rstrip("/")), [user("A secret question?")]
+        messages += [ask(api, messages)["message"], user("More")]
+        ask(api, [{"role": "system", "content": "A secret rule"}, *messages])
+        expect(tab.locator("#cold li")).to_have_count(1)
+        expect(tab.locator("#cold li")).to_contain_text(
+            re.compile(r"messages\[0\] was added: \d+ tokens")
+        )
+        expect(tab.locator("#cold")).not_to_contain_text("secret")

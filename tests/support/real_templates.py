@@ -20,9 +20,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from tests.support.checkpoints import edit_json
 from tests.support.tools import FOLDER, install_once
 
+# The SHA-256 of trl 1.20.0's wheel, and of llama-cpp-python 0.3.38's source archive.
 _PACKAGES = {
-    "trl": "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81",  # 1.20.0
-    "llama-cpp-python": "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",  # 0.3.38
+    "trl": "c9ea686d4376dde9b3d69794d6e587831aa7df471316d52fd09c6ae5720c6f81",
+    "llama-cpp-python": "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
 }
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _DEEPSEEK_END = f"<{_BAR}end▁of▁sentence{_BAR}>"
@@ -30,7 +31,8 @@ _LLAMA_ENDS = ["<|eot_id|>", "<|eom_id|>"]
 # By a pattern of file names: the tool format to expect, and the model's end tokens, the main first.
 # Without a format the template has no tools, or a fine-tune's own syntax. The first match counts.
 FAMILIES = {
-    r"_training|tts|ASR|translate|diffusion|SmolLM3|deepseekv4|DeepSeek-V(3\.2|4)|glm5|Kimi-K3": None,
+    r"_training|tts|ASR|translate": None,  # these are not for chat
+    r"diffusion|SmolLM3|deepseekv4|DeepSeek-V(3\.2|4)": None,  # other architectures
     r"deepseekv3_v[56]|DeepSeek-V3\.1": ("deepseek_v31", [_DEEPSEEK_END]),
     r"deepseek": ("deepseek_v3", [_DEEPSEEK_END]),
     r"gemma4|gemma-4": ("gemma4", ["<turn|>", "<|tool_response>"]),

@@ -110,10 +110,11 @@ class Api:
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
 
-    def call(self, path, body=None, method=None, authorize=True):
+    def call(self, path, body=None, method=None, authorize=True, headers=()):
         """Returns the status, the headers and the text."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"authorization": f"Bearer {self._key}"} if self._key and authorize else {}
+        key = {"authorization": f"Bearer {self._key}"} if self._key and authorize else {}
+        headers = key | dict(headers)
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         try:
             response = _DIRECT.open(request, timeout=120)

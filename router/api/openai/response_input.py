@@ -116,8 +116,8 @@ def _read_item(item: Json, param: str, tools: OpenAiTools, media: LeftOutMedia) 
         case "function_call_output" | "custom_tool_call_output":
             result = parse(ResultItem, item, param)
             output = read_text(result.output, f"{param}.output", media)
-            label = result.name if result.call_id is None else None
-            return Message("tool", output, name=label, call_id=result.call_id)
+            call_id = result.call_id or None  # Codex sends an empty one for a call it cannot read
+            return Message("tool", output, name=None if call_id else result.name, call_id=call_id)
         case "tool_search_call":
             search = parse(ToolSearchItem, item, param)
             arguments = (

@@ -103,7 +103,7 @@ class ResponseJob(Job):
 
         tools, rules, carried, conversation = await run(read, is_linear)
         if body.truncation == "auto":
-            turn = await truncated_turn(conversation, limit, body.max_output_tokens, build)
+            turn = await truncated_turn(context, conversation, body.max_output_tokens, build)
         else:
             turn = await build(conversation)
         return await run(

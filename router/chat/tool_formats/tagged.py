@@ -13,6 +13,7 @@ from ..json_schema import (
     DEFINITIONS,
     Json,
     alternatives,
+    constants,
     properties_of,
     types_of,
     types_of_value,
@@ -109,6 +110,8 @@ class TaggedCalls(FramedCalls):
             if not types or "string" in types:
                 strings += filter(None, [string_terminal(each, root)])
             if types - {"string"}:
+                if values := constants(each):  # its strings are written without quotes
+                    each = {"enum": [value for value in values if not isinstance(value, str)]}
                 others.append(
                     lark.json(Schema(_within(each, definitions), root.param, root.strict))
                 )
