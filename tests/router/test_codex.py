@@ -69,7 +69,9 @@ def test_every_kind_of_call_goes_out_as_its_own_item_and_comes_back_warm(speaker
     found["tools"] = [namespace("mail", function("send", defer_loading=True))]
     history = [*OPENING, *items, *outputs_for(first), noted, noted, found, developer("Go on")]
     forced = {"type": "function", "name": "send"}
-    second = respond(api, input=history, **fields, tool_choice=forced, max_output_tokens=200)
+    second = respond(
+        api, input=history, **fields, tool_choice=forced, max_output_tokens=200, seed=0
+    )
     assert_reuses(second, first)
     assert [(call["namespace"], call["name"]) for call in second["output"]] == [("mail", "send")]
 

@@ -1,7 +1,7 @@
 """`truncation: "auto"`: drops the oldest messages of a conversation that does not fit.
 
 Dropping only as many as needed would move every token in every turn. So a conversation is cut at
-places about a third of a context apart, which depend only on what is before them, and later turns keep
+places about a third of a context apart, which depend only on what is before them. Later turns keep
 the same cut until they no longer fit.
 """
 
