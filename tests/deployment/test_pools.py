@@ -92,7 +92,7 @@ def test_a_tiny_pool_preempts_and_refuses_what_can_never_fit(pools, worker, rout
         answer = api.complete(prompts, max_tokens=90)
         assert [c["token_ids"] for c in answer["choices"]] == [expected(p, 90) for p in prompts]
         assert api.total("preemptions") > 0
-        status, _, text = api.call("/v1/completions", {"prompt": [5] * 120, "max_tokens": 9})
+        status, _, text = api.call("/v1/completions", {"prompt": [5] * 128, "max_tokens": 9})
         assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
 
 

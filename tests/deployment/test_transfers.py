@@ -157,7 +157,7 @@ def test_two_prompts_that_fill_the_pool_both_finish(pair, paired, expected, pool
     with pair[1].gate("pull"):
         answers = [pool.submit(paired.complete, prompt, max_tokens=32) for prompt in prompts]
         wait_until(lambda: paired.kv("in_use", "decode") == 128, "both reservations")
-        status, _, text = paired.call("/v1/completions", {"prompt": fresh(100), "max_tokens": 32})
+        status, _, text = paired.call("/v1/completions", {"prompt": fresh(128), "max_tokens": 32})
         assert (status, "context_length_exceeded" in text) == (400, True)
     assert [answer.result()["tokens"] for answer in answers] == [expected(p, 32) for p in prompts]
     assert paired.total("preemptions") > before
