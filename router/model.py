@@ -92,6 +92,9 @@ class Model:
         end_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)
         variables = _read_template_defaults(settings.default_chat_template_kwargs)
         templates = ChatTemplate.load(checkpoint, settings.chat_template, variables)
+        for name in variables:
+            if not any(name in template.source for template in templates.values()):
+                log.warning("--default-chat-template-kwargs: the template has no '%s'", name)
         chat_formats = {
             name: ChatFormat(template, tokenizer, end_tokens, settings.tool_call_parser)
             for name, template in templates.items()
@@ -116,6 +119,9 @@ def _read_template_defaults(text: str | None) -> dict[str, Any]:
         raise StartupError(f"--default-chat-template-kwargs is not JSON: {error}") from error
     if not isinstance(variables, dict):
         raise StartupError("--default-chat-template-kwargs must be a JSON object")
+    for name, value in variables.items():
+        if value in ("false", "False"):  # a template would take it as true
+            raise StartupError(f"--default-chat-template-kwargs: write {name}'s false unquoted")
     return variables
 
 

@@ -35,7 +35,7 @@ class GrammarError(Exception):
             return RequestError("the grammar's process was ended", status=503, code="grammar_lost")
         named = {schema.param for schema in grammar.schemas}
         param = param or (named.pop() if len(named) == 1 else "tools")
-        message = f"'{param}': the schema cannot be enforced: {self}"
+        message = f"'{param}': it cannot be enforced: {self}"
         code = "unsupported_schema" if self._compiling else "invalid_grammar"
         return RequestError(message, param=param, code=code)
 

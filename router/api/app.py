@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
@@ -9,6 +10,7 @@ from typing import TypeVar
 from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
 
+from ...common.errors import StartupError
 from ...common.metrics import CONTENT_TYPE
 from ..admission import Admission, router_stopping
 from ..limits import MAX_REQUEST_TOKENS
@@ -185,6 +187,16 @@ class _Api:
         }
 
 
+def _read_origin(given: str) -> str:
+    origin = given.rstrip("/").lower()
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/,\s]+", origin):
+        raise StartupError(
+            f"--allowed-origins: '{given}' is not an origin, such as http://localhost:3000; "
+            "a variable takes several as a JSON list"
+        )
+    return origin
+
+
 def create_app(
     model: Model,
     services: RouterServices,
@@ -200,7 +212,7 @@ def create_app(
     if allowed_origins:  # outside the key's check, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/").lower() for origin in allowed_origins],
+            allow_origins=list(map(_read_origin, allowed_origins)),
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=_EXPOSED_HEADERS,

@@ -23,7 +23,12 @@ def read_constraint(body: SamplingBody, format: Schema | None) -> Constraint | N
         for kind, value in body.structured_outputs.items()
         if kind not in _OPTIONS
     ]
-    asked = [each for each in given if not (each[1] is None or each[1] is False or each[1] == "")]
+    # llama.cpp's clients send an empty grammar for none. An empty regex matches an empty answer.
+    asked = [
+        (kind, value, param)
+        for kind, value, param in given
+        if not (value is None or value is False or (value == "" and kind != "regex"))
+    ]
     found = [*filter(None, [format]), *(_read(*each) for each in asked)]
     if len(found) > 1:
         raise invalid(found[1].param, f"it cannot be combined with '{found[0].param}'")

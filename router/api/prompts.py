@@ -128,6 +128,8 @@ def chat_prompt(
     default = model.defaults.max_new_tokens
     sampling.max_tokens = token_budget(body, len(tokens), max_tokens, default, limit, param)
     check_prompt(model, tokens and [max(tokens)], param)  # a tokenizer gives no negative id
+    if rules.answer and (prefill := turn.conversation.prefill) and prefill.content:
+        raise unsupported(rules.answer.param, "a constraint on an answer that is being continued")
     grammar = None
     if needs_grammar(rules):
         end = grammar_end(model, sampling, rules)
@@ -144,12 +146,13 @@ def chat_prompt(
         choices.append(
             Choice(index, detokenizer, own, body.min_tokens, turn.new_parser(rules, own))
         )
+    hints = read_hints(context.headers, body.cache_salt, turn.follows_a_reply)
     return Prompt(
         *(tokens, sampling, choices, body.cache_salt, grammar),
         flexible=sampling.max_tokens != max_tokens,
         follows_a_reply=turn.follows_a_reply,
         may_be_later_turn=turn.follows_a_reply,
         end_turn=turn.end,
-        hints=read_hints(context.headers, body.cache_salt, turn.follows_a_reply),
-        divergence=turn.divergence,
+        hints=hints,
+        divergence=None if hints.supersedes else turn.divergence,  # compaction is no mistake
     )

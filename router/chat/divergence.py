@@ -23,7 +23,8 @@ class Outline:
 class Divergence:
     part: ChangedPart
     cause: str  # as in "messages[3] changed"
-    reusable: int  # the tokens that the previous turn left in the cache
+    reusable: int  # the tokens that the previous turn left in the cache, up to this prompt's length
+    at: int | None = None  # the index of the first message that differs
 
     def cost(self, cached_tokens: int) -> int:
         return max(self.reusable - cached_tokens, 0)
@@ -44,25 +45,28 @@ def find_divergence(
         old.messages[index] if index in restored and index < len(old.messages) else hash_
         for index, hash_ in enumerate(new.messages)
     ]
-    for index, (before, now) in enumerate(zip(old.messages, seen, strict=False)):
-        if before != now:
-            break
+    at = _first_difference(old.messages, seen)
+    for index in range(at):
         if old.reasonings[index] != new.reasonings[index]:
             change = "has other reasoning" if new.reasonings[index] else "lost its reasoning"
             return Divergence("reasoning", f"{params[index]} {change}", reusable)
     if cause := _difference(old.messages, seen, params, "a message", may_grow=True):
-        return Divergence("messages", cause, reusable)
+        return Divergence("messages", cause, reusable, at)
     if old.variables != new.variables:
         cause = "the reasoning setting or chat_template_kwargs changed"
         return Divergence("template_variables", cause, reusable)
     return None
 
 
+def _first_difference(old: Sequence[str], new: Sequence[str]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((i for i, (before, now) in pairs if before != now), min(len(old), len(new)))
+
+
 def _difference(
     old: Sequence[str], new: Sequence[str], params: Sequence[str], one: str, may_grow: bool
 ) -> str:
-    pairs = enumerate(zip(old, new, strict=False))
-    at = next((index for index, (before, now) in pairs if before != now), min(len(old), len(new)))
+    at = _first_difference(old, new)
     if at == len(old):
         return "" if may_grow or at == len(new) else f"{params[at]} was added"
     if at == len(new):

@@ -19,8 +19,9 @@ from .tool_formats.base import to_json
 
 Fetch = Callable[[Sequence[bytes]], Awaitable[dict[bytes, bytes]]]
 
-_VERSION = "turn 4"  # in every key, since routers of different releases share the records
+_VERSION = "turn 5"  # in every key, since routers of different releases share the records
 _SORTED = json.JSONEncoder(sort_keys=True)
+_DISTINCT_CHARACTERS = 80  # two conversations seldom share a reply this long
 _CHANGE_OF_FOLDER = re.compile(r"\Acd [^&\n]+&& *")
 
 
@@ -71,7 +72,7 @@ class History:
             [each.meaning[:6].hex() for each in self._hashed[1:]],
             list(map(_reasoning_digest, self._messages)),
         )
-        self._carried = b""
+        self._carried, self._prompt_hash = b"", ""
 
     async def find_records(self, fetch: Fetch) -> FoundRecords:
         replies = [i for i, message in enumerate(self._messages) if message.role == "assistant"]
@@ -102,23 +103,34 @@ class History:
         }
         return datetime.fromisoformat(date), replies
 
-    def compare(self, record: bytes, restored: Mapping[int, StoredReply]) -> Divergence | None:
-        reusable, *outline = orjson.loads(record.partition(b"\n")[0])
-        old = Outline(*outline)
-        return find_divergence(old, self._outline, self.conversation, restored, reusable)
+    def compare(
+        self, record: bytes, restored: Mapping[int, StoredReply], prompt: Sequence[int]
+    ) -> Divergence | None:
+        """None if the record's turn was another conversation's, or its tokens have not moved."""
+        reusable, length, prompt_hash, *outline = orjson.loads(record.partition(b"\n")[0])
+        old, new = Outline(*outline), self._outline
+        found = find_divergence(old, new, self.conversation, restored, min(reusable, len(prompt)))
+        if found and found.part == "template_variables":
+            return None if _short(orjson.dumps(prompt[:length])) == prompt_hash else found
+        return found if found and self._continues(old) else None
 
-    def carry(self, replies: Mapping[int, StoredReply]) -> None:
-        """Serializes the earlier replies for this turn's record, as `records` runs on the loop."""
+    def carry(self, prompt: Sequence[int], replies: Mapping[int, StoredReply]) -> None:
+        """Does the slow part of this turn's record, as `records` runs on the loop."""
         reasonings = self._outline.reasonings
         self._carried = b",".join(_entry(i, reasonings[i], each) for i, each in replies.items())
+        self._prompt_hash = _short(orjson.dumps(prompt))
 
     def records(
-        self, reply: Message, stored: StoredReply | None, date: datetime, reusable: int
+        self, reply: Message, stored: StoredReply | None, date: datetime, length: int, computed: int
     ) -> dict[bytes, bytes]:
-        """A record is a line with `reusable` and the outline, and one with the date and the ids."""
+        """A record is a line that explains a cold turn, and one with the date and the ids.
+
+        `length` is the prompt's, and `computed` counts the reply's tokens that have KV.
+        """
         old, hashed, reasoning = self._outline, self._hash_next(reply), _reasoning_digest(reply)
         messages = [*old.messages, hashed.meaning[:6].hex()]
-        outline = [reusable, old.variables, old.tools, messages, [*old.reasonings, reasoning]]
+        outline = [length + computed, length, self._prompt_hash]
+        outline += [old.variables, old.tools, messages, [*old.reasonings, reasoning]]
         latest = _entry(len(self._messages), reasoning, stored) if stored else b""
         entries = orjson.Fragment(b"[%b]" % b",".join(filter(None, [self._carried, latest])))
         record = orjson.dumps(outline) + b"\n" + orjson.dumps([date.isoformat(), entries])
@@ -127,8 +139,17 @@ class History:
             pointers.append(self._hash_next(replace(reply, calls=shortened)).loose)
         return {hashed.exact: record} | dict.fromkeys(pointers, hashed.exact)
 
+    def _continues(self, old: Outline) -> bool:
+        """Whether `old` is this conversation's, and not another's with the same short reply."""
+        reply = next(m for m in reversed(self._messages) if m.role == "assistant")
+        if reply.calls or len(reply.content) >= _DISTINCT_CHARACTERS:
+            return True
+        kept = {*self._outline.messages}
+        shared = sum(hash_ in kept for hash_ in old.messages)
+        return 2 * shared > len(old.messages) or kept.issuperset(old.messages[:-1])
+
     def _explaining_keys(self, before: _Hashed, reply: Message, hashed: _Hashed) -> list[bytes]:
-        own = reply.calls[0].id.encode() if reply.calls else before.meaning + hashed.meaning
+        own = reply.calls[0].id.encode() if reply.calls else hashed.meaning
         return [_hash(b"reply" + self._tenant + own), _hash(b"before" + before.loose)]
 
     def _hash_next(self, message: Message) -> _Hashed:
@@ -193,8 +214,8 @@ def _plain(value: Any) -> Any:
 
 
 def _without_change_of_folder(call: Call) -> Call:
-    """Claude Code drops `cd FOLDER &&` from a command when it is in that folder already."""
-    arguments = call.parsed_arguments() if "cd " in call.arguments else None
+    """Claude Code drops `cd FOLDER &&` from a Bash command when it is in that folder already."""
+    arguments = call.parsed_arguments() if call.name == "Bash" and "cd " in call.arguments else None
     if not (isinstance(arguments, dict) and isinstance(command := arguments.get("command"), str)):
         return call
     shortened = arguments | {"command": _CHANGE_OF_FOLDER.sub("", command)}

@@ -108,9 +108,11 @@ def _find_results(
     for place, call in reversed([*enumerate(calls)]):
         places.setdefault(call.id, []).append(place)
     others: list[Message] = []
+    furthest = 0  # the last call that has a result
     for message in since:
         free = places.get(message.call_id) if message.role == "tool" else None
-        if free and not (others and takes.late_result):
+        if free and (free[-1] < furthest or not (others and takes.late_result)):
+            furthest = max(furthest, free[-1])
             results[free.pop() if len(free) > 1 else free[0]].append(message)
         elif message.role == "tool" and not (takes.late_result and message.call_id is not None):
             label = f"Result of {message.name or 'an earlier tool call'}:\n"

@@ -117,6 +117,35 @@ def _render(
     return Rendering([TemplateText(plain)], {}, None)
 
 
+def keep_as_rendered(
+    chat_format: ChatFormat,
+    conversation: Conversation,
+    rendering: Rendering,
+    indices: Collection[int],
+    now: datetime,
+) -> Rendering | None:
+    """Makes stored replies of the text that `rendering` has for the replies at `indices`.
+
+    Each is all lead and no ids. Its text is found by rendering again with a gap in its place.
+    """
+    gap = StoredReply(secrets.token_hex(12), ())
+    stored = {**rendering.restored, **dict.fromkeys(indices, gap)}
+    gapped = render(chat_format, conversation, stored, now)
+    whole, rest = (
+        "".join(s.text for s in each.segments if not isinstance(s, StoredIds))
+        for each in (rendering, gapped)
+    )
+    first, *afters = rest.split(gap.lead)
+    if len(afters) != len(indices) or not whole.startswith(first):
+        return None
+    start = len(first)
+    for index, after in zip(sorted(indices), afters, strict=True):
+        if (end := whole.find(after, start)) < 0:
+            return None
+        stored[index], start = StoredReply(whole[start:end], ()), end + len(after)
+    return render(chat_format, conversation, stored, now)
+
+
 def _split(
     end_texts: Sequence[str], pieces: list[str], replies: list[tuple[StoredReply, bool]]
 ) -> list[Segment] | None:

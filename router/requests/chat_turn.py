@@ -1,14 +1,23 @@
 """One turn of a conversation: its prompt, how its reply is read, and what is remembered of it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
 
 from ..chat.conversation import Conversation, Message, ReplyRules, ReplyStart
+from ..chat.divergence import Divergence
 from ..chat.history import FoundRecords, History
 from ..chat.normalize import normalize
 from ..chat.reasoning import ReasoningWish
-from ..chat.rendering import StoredIds, StoredReply, disguise_markers, encode_segments, render
+from ..chat.rendering import (
+    Segment,
+    StoredIds,
+    StoredReply,
+    disguise_markers,
+    encode_segments,
+    keep_as_rendered,
+    render,
+)
 from ..chat.reply_parser import ReplyParser
 from ..limits import check_text, check_value_counts
 from ..model import Model
@@ -45,10 +54,20 @@ class ChatTurn:
         tokenizer, salt = model.tokenizer, conversation.cache_salt
         disguised = disguise_markers(conversation, tokenizer.markers, self.chat_format.reasoning)
         self.rendering = rendering = render(self.chat_format, disguised, replies, self._date)
-        self.tokens = encode_segments(rendering.segments, tokenizer, model.end_tokens, limit, salt)
-        history.carry(rendering.restored)
-        previous = records.previous
-        self.divergence = history.compare(previous, rendering.restored) if previous else None
+
+        def encode(segments: Sequence[Segment]) -> list[int]:
+            return encode_segments(segments, tokenizer, model.end_tokens, limit, salt)
+
+        self.tokens = encode(rendering.segments)
+        replies = dict(rendering.restored)
+        if thoughts := _unrecorded_thoughts(conversation.messages, replies):
+            kept = keep_as_rendered(self.chat_format, disguised, rendering, thoughts, self._date)
+            if kept and encode(kept.segments) == self.tokens:
+                replies |= kept.restored
+        history.carry(self.tokens, replies)
+        self.divergence: Divergence | None = None
+        if records.previous:
+            self.divergence = history.compare(records.previous, rendering.restored, self.tokens)
 
     @property
     def follows_a_reply(self) -> bool:
@@ -88,11 +107,17 @@ class ChatTurn:
         is_own_turn &= all(message.role != "assistant" for message in conversation.messages[-1:])
         if lead is not None and tokens is not None and is_own_turn:
             stored = StoredReply(lead, tokens)
-        reusable = len(self.tokens) + max(len(tokens or ()) - 1, 0)
+        computed = max(len(tokens or ()) - 1, 0)
         return TurnEnd(
             tools=[call.name for call in reply.calls] if choice.finish == "tool_calls" else [],
-            records=self._history.records(reply, stored, self._date, reusable),
+            records=self._history.records(reply, stored, self._date, len(self.tokens), computed),
         )
+
+
+def _unrecorded_thoughts(messages: Sequence[Message], recorded: Collection[int]) -> list[int]:
+    """The replies whose reasoning a template may show now, and drop when a user next speaks."""
+    start = next((i for i in reversed(range(len(messages))) if messages[i].role == "user"), 0)
+    return [i for i in range(start, len(messages)) if messages[i].reasoning and i not in recorded]
 
 
 def _check_size(messages: Sequence[Message]) -> None:

@@ -87,7 +87,7 @@ def test_five_hundred_optional_properties_are_served(api):
 )
 def test_a_schema_that_nothing_fits_is_no_server_error(api, schema):
     status, _, text = api.call(CHAT, held_to(schema))
-    assert status == 200 or (status == 400 and "the schema cannot be enforced: " in text), text
+    assert status == 200 or (status == 400 and "it cannot be enforced: " in text), text
 
 
 def test_a_stop_token_that_the_grammar_needs_is_named(api):

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import signal
+from unittest.mock import Mock
 
 import pytest
 
@@ -23,6 +24,7 @@ from tests.support.turns import LocalChat, ask, refusal
 from warmturn.common.errors import StartupError
 from warmturn.router.api.anthropic.messages import MessagesJob
 from warmturn.router.api.anthropic.schemas import MessagesBody
+from warmturn.router.api.app import create_app
 from warmturn.router.api.openai.responses import ResponseJob
 from warmturn.router.api.openai.schemas import ResponsesBody
 
@@ -257,10 +259,29 @@ def test_reasoning_reaches_the_templates_own_switch_from_each_api(
         assert chat.model.tokenizer.decode(job.prompts[0].tokens, False).startswith(f"{expected}<|")
 
 
-@pytest.mark.parametrize("text", ["{", "[1]"])
+@pytest.mark.parametrize("text", ["{", "[1]", '{"enable_thinking": "false"}'])
 def test_template_defaults_must_be_a_json_object(local, text):
     with pytest.raises(StartupError, match="--default-chat-template-kwargs"):
         local(TEMPLATES["hermes"], default_chat_template_kwargs=text)
+
+
+def test_a_template_default_that_the_template_lacks_is_warned_of(local, caplog):
+    local(TEMPLATES["thinking"], default_chat_template_kwargs='{"clock": true, "clok": true}')
+    assert re.findall("has no '(.*)'", caplog.text) == ["clok"]
+
+
+@pytest.mark.parametrize("origin", ["b.test", "http://a.test,http://b.test", "http://a.test/app"])
+def test_what_is_no_origin_is_refused(local, origin):
+    with pytest.raises(StartupError, match="is not an origin"):
+        create_app(local(TEMPLATES["hermes"]).model, Mock(), Mock(), None, None, [origin])
+
+
+def test_results_keep_their_calls_order_across_a_system_message(local):
+    calls = [{"id": id_, "function": {"name": "time"}} for id_ in "ab"]
+    first, second = ({"role": "tool", "tool_call_id": x, "content": f"Got {x}"} for x in "ab")
+    messages = [*ASK, CALL | {"tool_calls": calls}, second, system("Rule"), first]
+    text = local(TEMPLATES["hermes"]).prompt_text(messages)
+    assert re.findall("Got .|Rule", text) == ["Got a", "Got b", "Rule"]
 
 
 @pytest.mark.parametrize(
@@ -270,6 +291,7 @@ def test_template_defaults_must_be_a_json_object(local, text):
         ({"structured_outputs": {"choice": ['a"b', "<|user|>"]}}, r'a"b|<\|user\|>'),
         ({"structured_outputs": {"grammar": 'start: a a\na: "x" | "y"'}}, "[xy]{2}"),
         ({"structured_outputs": {"json": '{"const": 4}'}}, "4"),
+        ({"structured_outputs": {"regex": ""}}, ""),
         ({"guided_choice": ["yes"]}, "yes"),
         ({"grammar": 'root ::= "n" [0-9]'}, r"n\d"),
         ({"json_schema": {"const": [1]}}, r"\[1\]"),
@@ -298,6 +320,11 @@ def test_constraints_are_honoured(speaker, fields, pattern):
         ({"grammar": "start: missing", "tools": TOOLS}, "grammar"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         ({"continue_final_message": True}, "continue_final_message"),
+        (
+            {"messages": [*ASK, {"role": "assistant", "content": "a"}]}
+            | {"continue_final_message": True, "guided_regex": "ab"},
+            "guided_regex",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(speaker, fields, param):

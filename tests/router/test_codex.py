@@ -1,5 +1,6 @@
 """Responses as Codex uses it, and stored responses, judged by the openai client and its types."""
 
+import asyncio
 import json
 import re
 from itertools import pairwise
@@ -9,10 +10,14 @@ import pytest
 
 from tests.router.test_responses import FUNCTIONS, assert_reuses, events_of, outputs_for, respond
 from tests.support.chat_models import TEMPLATES, cued, user, write_text_only
-from tests.support.turns import LocalChat, refusal
+from tests.support.turns import LocalChat, MemoryRecords, refusal
+from warmturn.common.errors import RequestError
 from warmturn.router.api.openai.custom_grammar import pattern_of
+from warmturn.router.api.openai.response_items import response_of
+from warmturn.router.api.openai.response_store import ResponseStore
 from warmturn.router.api.openai.responses import ResponseJob
 from warmturn.router.api.openai.schemas import CustomFormat, ResponsesBody
+from warmturn.router.limits import MAX_TEXT_CHARACTERS
 
 
 def function(name, **fields):
@@ -80,7 +85,40 @@ def test_hosted_tools_are_left_out_and_their_past_work_is_shown(prompt_of):
     hosted = [{"type": kind} for kind in ("web_search_preview", "image_generation", "tool_search")]
     assert prompt_of("Hi", tools=[*FUNCTIONS, *hosted]) == prompt_of("Hi", tools=FUNCTIONS)
     searched = {"type": "web_search_call", "action": {"type": "search", "query": "fjords"}}
-    assert "fjords" in prompt_of([user("Hi"), searched, user("And?")])
+    text = prompt_of([user("Hi"), searched, user("And?")])
+    assert "fjords" in text
+    assert "<|system|>" not in text  # what a tool found has no authority
+
+
+def test_a_loaded_tool_is_remembered_with_its_response(speaker):
+    api, fields = speaker("thinking"), cued("=") | {"tools": TOOLS}
+    found = {"type": "additional_tools", "tools": [namespace("mail", function("send"))]}
+    response = respond(api, **fields, input=[user("Hi"), found, user("Wait")])
+    response = respond(api, **fields, input="Wait", previous_response_id=response["id"])
+    fields |= {"tool_choice": {"type": "function", "name": "send"}, "max_output_tokens": 200}
+    response = respond(api, **fields, input="Go", previous_response_id=response["id"], seed=0)
+    assert [(call["namespace"], call["name"]) for call in response["output"]] == [("mail", "send")]
+
+
+def test_a_thought_between_a_remark_and_its_call_is_part_of_the_same_reply(prompt_of):
+    def thought(text):
+        return {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text}]}
+
+    remark = {"role": "assistant", "content": "I will."}
+    call = {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{}"}
+    split = prompt_of([user("Hi"), thought("A"), remark, thought("B"), call])
+    assert split == prompt_of([user("Hi"), thought("AB"), remark, call])
+
+
+def test_references_count_as_the_text_that_they_stand_for():
+    item = {"id": "msg_" + "0" * 48 + "_0", "content": "a" * 2**20}
+    records = MemoryRecords()
+    store = ResponseStore(records.fetch, "")
+    records.update(store.records({"id": response_of(item["id"]), "output": [item]}, b"[]"))
+    count = MAX_TEXT_CHARACTERS // 2**20 + 1
+    read = asyncio.run(store.referenced(dict.fromkeys(range(count), item["id"])))
+    with pytest.raises(RequestError, match="input"):
+        read()
 
 
 def test_a_thought_comes_back_in_its_encrypted_content_alone(speaker):
@@ -164,7 +202,7 @@ def test_a_custom_tools_input_is_held_to_its_grammar(speaker, syntax, definition
     assert re.fullmatch('a"[0-9]\n', call["input"])
 
 
-def test_codex_is_told_of_a_full_context_in_the_event_on_which_it_compacts(speaker):
+def test_codex_is_told_of_a_full_context_in_the_event_that_it_knows(speaker):
     api, body = speaker("hermes"), {"input": "a" * 3000, "stream": True}
     status, _, text = api.call("/v1/responses", body, headers={"originator": "codex_exec"})
     event = json.loads(text.partition("data: ")[2])
@@ -220,6 +258,17 @@ def test_truncation_keeps_the_instructions_and_the_end_and_seldom_moves_its_cut(
     assert "Question 0." not in prompts[-1]
     moved = sum(not later.startswith(earlier[:60]) for earlier, later in pairwise(prompts))
     assert moved <= 15
+
+
+def test_a_turn_that_truncation_made_cold_says_so(speaker):
+    api, items, causes = speaker("hermes"), [user("Task")], []
+    for turn in range(8):
+        body = cued("H") | {"input": items, "tools": FUNCTIONS, "truncation": "auto"}
+        _, headers, text = api.call("/v1/responses", body)
+        causes.append((headers["x-warmturn-cold"] or "").partition(";")[0])
+        response = json.loads(text)
+        items += [*response["output"], *outputs_for(response), user(f"{turn} " * 120)]
+    assert {*causes} == {"", "truncation dropped old messages"}
 
 
 def test_truncation_refuses_a_last_message_that_cannot_fit(speaker):

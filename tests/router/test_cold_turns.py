@@ -63,7 +63,8 @@ def test_a_cold_turn_says_where_it_diverged_and_what_that_cost(speaker, change, 
     messages += [reply, user("More")]
     other = speaker("thinking", copy=1)
     _, usage, headers = send(other, **{"messages": messages} | change(messages), **salt)
-    cost = before["total_tokens"] - 1 - usage["prompt_tokens_details"]["cached_tokens"]
+    reusable = min(before["total_tokens"] - 1, usage["prompt_tokens"])
+    cost = reusable - usage["prompt_tokens_details"]["cached_tokens"]
     if cause is None:
         assert (cost, headers["x-warmturn-cold"]) == (0, None)
         return
@@ -106,13 +107,78 @@ def test_dropped_reasoning_and_a_changed_effort_are_named(chat):
     ],
 )
 def test_a_call_that_the_client_only_tidied_keeps_its_ids(chat, sent_back, is_restored):
-    tools = [tool("run", parameters={"properties": {"all": {"default": False}}})]
-    text = chat.format.tools.write([("run", {"command": "cd /a && ls  \npwd", "days": "2"})])
+    tools = [tool("Bash", parameters={"properties": {"all": {"default": False}}})]
+    text = chat.format.tools.write([("Bash", {"command": "cd /a && ls  \npwd", "days": "2"})])
     _, reply = chat.reply([user("Hi")], [*chat.encode(text), EOS], tools=tools)
     reply["tool_calls"][0]["function"]["arguments"] = json.dumps(sent_back)
     assert (
         text in chat.prompt_text([user("Hi"), reply, *results(reply)], tools=tools)
     ) == is_restored
+
+
+def test_only_bash_may_lose_its_change_of_folder(chat):
+    tools, text = [tool("run")], chat.format.tools.write([("run", {"command": "cd /a && ls"})])
+    _, reply = chat.reply([user("Hi")], [*chat.encode(text), EOS], tools=tools)
+    reply["tool_calls"][0]["function"]["arguments"] = '{"command": "ls"}'
+    assert "cd /a" not in chat.prompt_text([user("Hi"), reply, *results(reply)], tools=tools)
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+def test_a_change_is_named_though_the_last_question_changed_too(chat):
+    _, reply = chat.reply(
+        [SYSTEM, user("File 1"), said("OK"), user("Go. Mind the rules")], [*chat.encode("Yes"), EOS]
+    )
+    later = [SYSTEM, user("File 2"), said("OK"), user("Go."), reply, user("More")]
+    assert chat.job(later).prompts[0].divergence.cause == "messages[1] changed"
+
+
+def test_another_conversation_with_the_same_ending_is_not_taken_for_this_one(chat):
+    _, reply = chat.reply([user("A"), said("a"), user("Thanks")], [*chat.encode("Welcome"), EOS])
+    other = [user("B"), said("b"), user("Thanks"), reply, user("More")]
+    assert chat.job(other).prompts[0].divergence is None
+
+
+def test_a_setting_that_moves_no_token_is_not_blamed(tmp_path):
+    write_text_only(tmp_path, TEMPLATES["thinking"] + "{{ '.' if enable_thinking is false }}")
+    chat = LocalChat(tmp_path)
+    _, reply = chat.reply([user("Hi")], [*chat.encode("Yes"), EOS], reasoning_effort="high")
+    job = chat.job([user("Hi"), reply, user("More")], reasoning_effort="none")
+    assert job.prompts[0].divergence is None
+
+
+def test_a_history_that_shrank_costs_no_more_than_its_prompt(chat):
+    _, reply = chat.reply([SYSTEM, user("Long " * 99)], [*chat.encode("Yes"), EOS])
+    (prompt,) = chat.job([SYSTEM, user("Short"), reply, user("More")]).prompts
+    assert prompt.divergence.cost(0) == len(prompt.tokens)
+
+
+def test_compaction_is_not_called_a_cold_turn(speaker):
+    api, salt = speaker("thinking"), {"cache_salt": uuid.uuid4().hex}
+    reply, _, _ = send(api, [user("A task")], **salt)
+    for headers, is_blamed in [(claude("e", context_compacted="1"), False), (claude("e"), True)]:
+        messages = [user(uuid.uuid4().hex), reply, *results(reply)]
+        assert bool(send(api, messages, headers, **salt)[2]["x-warmturn-cold"]) == is_blamed
+
+
+def test_thoughts_with_no_record_stay_where_they_were_when_a_user_speaks(tmp_path):
+    since_user = (
+        "if m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role')"
+    )
+    write_text_only(tmp_path, TEMPLATES["thinking"].replace("if m.reasoning_content", since_user))
+    chat, messages = LocalChat(tmp_path), [user("A summary")]
+    for id_ in "ab":
+        call = {"id": id_, "function": {"name": "time", "arguments": '{"city": "<|end|>"}'}}
+        kept = said("") | {"reasoning_content": f"Thought {id_}", "tool_calls": [call]}
+        messages += [kept, *results(kept)]
+    assert "Thought" not in chat.prompt_text([*messages, user("More")], tools=TOOLS)
+    for _ in range(2):
+        prompt, reply = chat.reply(messages, [*chat.encode("Yes"), EOS], tools=TOOLS)
+        messages += [reply, user("More")]
+        assert chat.prompt(messages, tools=TOOLS)[: len(prompt)] == prompt
+    assert chat.prompt_text(messages, tools=TOOLS).count("Thought") == 2
 
 
 def claude(session, **hints):

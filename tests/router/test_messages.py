@@ -261,6 +261,33 @@ def test_arguments_that_are_no_object_are_wrapped(tmp_path, arguments):
     whole = job.whole([job.prompts[0].choices[0].add(tokens, [], "stop")])
     (block,) = json.loads(b"".join(json_pieces(whole)))["content"]
     assert block["input"] == {"INVALID_JSON": arguments.strip('"')}
+    turn = job.prompts[0]
+    chat.records.update(turn.end_turn(turn.choices[0]).records)
+    result = {"type": "tool_result", "tool_use_id": block["id"]}
+    messages = [*ASK, {"role": "assistant", "content": [block]}, user([result])]
+    body = {"messages": messages, "max_tokens": 9, "tools": OWN_TOOLS}
+    seen = turn.tokens + tokens[:-1]
+    assert chat.create(MessagesJob, MessagesBody, body).prompts[0].tokens[: len(seen)] == seen
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_tool_runner_gives_up_its_thread_and_stays_warm(speaker, streamed):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Finds the weather."""
+        return "21"
+
+    @anthropic.beta_tool
+    def time(city: str = "") -> str:
+        """Finds the time."""
+        return "Noon"
+
+    api = speaker("hermes")
+    runner = client_of(api).beta.messages.tool_runner(
+        **options(api, "H"), tools=[weather, time], max_iterations=2, stream=streamed
+    )
+    first, second = (turn.get_final_message() if streamed else turn for turn in runner)
+    assert_reuses(second, first)
 
 
 def test_a_reply_that_fills_the_context_says_so(speaker):
@@ -292,6 +319,7 @@ def test_a_reply_that_fills_the_context_says_so(speaker):
             anthropic.BadRequestError,
             "tool_use_id",
         ),
+        ({"tools": TOOLS}, anthropic.BadRequestError, r"tools\[0\].type"),
         ({"tools": [{"name": "a"}]}, anthropic.BadRequestError, r"tools\[0\].input_schema"),
         (
             {"tool_choice": {"type": "tool", "name": "a"}},

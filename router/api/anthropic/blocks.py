@@ -1,11 +1,15 @@
 """Builds the content blocks of a Messages answer, and the stream events that carry them."""
 
+from typing import Any
+
 import orjson
 
 from ...chat.conversation import Arguments, CallStart, Content, Part, Reasoning
+from ...chat.tool_formats.base import to_json
 from ..content import seal
 from ..job import Json, named_event
 
+_INVALID = "INVALID_JSON"
 _DELTAS = {
     "text": ("text_delta", "text"),
     "thinking": ("thinking_delta", "thinking"),
@@ -43,7 +47,7 @@ class ContentBlocks:
             return b""
         block, text, events = self.blocks[-1], "".join(self._pieces), b""
         if self._kind == "tool_use":
-            block["input"] = orjson.Fragment(written := _as_object(text))
+            block["input"] = orjson.Fragment(written := _write_input(text))
             events = b"" if self._frame else self._delta("input_json_delta", partial_json=written)
         elif self._kind == "thinking":
             block["thinking"], hidden = ("", text) if self._hides_thinking else (text, "")
@@ -69,11 +73,17 @@ class ContentBlocks:
         return named_event(place | {"delta": {"type": kind, **fields}})
 
 
-def _as_object(arguments: str) -> str:
+def _write_input(arguments: str) -> str:
     """`input` must be an object. What is not one is wrapped, so that the client can report it."""
     try:
         if isinstance(orjson.loads(arguments), dict):
             return arguments
     except orjson.JSONDecodeError:
         pass
-    return orjson.dumps({"INVALID_JSON": arguments}).decode()
+    return orjson.dumps({_INVALID: arguments}).decode()
+
+
+def read_input(value: Any) -> str:
+    """A call's arguments as the model wrote them, from the `input` that a client sends back."""
+    is_wrapped = isinstance(value, dict) and len(value) == 1
+    return text if is_wrapped and isinstance(text := value.get(_INVALID), str) else to_json(value)

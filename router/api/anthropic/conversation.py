@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from ....common.errors import RequestError
 from ...chat.conversation import Call, Conversation, Message, ReplyRules, Schema, Tool
 from ...chat.history import History
 from ...chat.tool_formats.base import to_json
@@ -15,8 +16,10 @@ from ...requests.chat_turn import read_history
 from ..bodies import check_bytes, check_json, invalid, parse
 from ..constraints import Constraint
 from ..content import LeftOutMedia, continuing, reasoning_wish, template_variables, unseal
+from ..errors import THREAD_CODE
 from ..job import Json
 from ..tools import OpenCalls, ToolSet, check_name, function_tool
+from .blocks import read_input
 from .schemas import CountTokensBody, ThinkingBlock, ToolDefinition, ToolResultBlock, ToolUseBlock
 
 Blocks = Iterable[tuple[Json, str]]  # each with its path
@@ -28,6 +31,9 @@ _REMINDER = "<system-reminder>"
 
 class MessagesReader:
     def __init__(self, model: Model, body: CountTokensBody) -> None:
+        if body.thread:
+            message = "'thread': this server keeps no threads; send the whole conversation"
+            raise RequestError(message, param="thread", code=THREAD_CODE)
         self._body, self._tools, self._media = body, ToolSet(), LeftOutMedia()
         self._calls = OpenCalls("an assistant message before it")
         self._read_tools()
@@ -59,8 +65,10 @@ class MessagesReader:
         # With Anthropic's own search left out, nothing could load a deferred tool.
         can_load = not any(str(entry.get("type")).startswith("tool_search") for entry in given)
         for index, entry in enumerate(given):
+            param = f"tools[{index}]"
+            if entry.get("type") == "function":
+                raise invalid(f"{param}.type", "this route takes a name and an input_schema")
             if entry.get("type") in (None, "custom"):
-                param = f"tools[{index}]"
                 tool = parse(ToolDefinition, entry, param)
                 examples = "".join(f"\nExample input: {to_json(x)}" for x in tool.input_examples)
                 name, description = (
@@ -106,7 +114,7 @@ class MessagesReader:
                 thoughts.append(unseal(thought.signature) or thought.thinking)
             elif block["type"] == "tool_use":
                 use = parse(ToolUseBlock, block, param)
-                calls.append(Call(use.id, use.name, to_json(use.input)))
+                calls.append(Call(use.id, use.name, read_input(use.input)))
             elif block["type"] != "redacted_thinking":
                 texts.append(self._text(block, param))
         if len(calls) > MAX_CALLS:

@@ -76,6 +76,7 @@ class CountTokensBody(ModelBody, TemplateFields):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # where the format was before `output_config`
     cache_salt: ShortString = ""
+    thread: Any = None
 
 
 class MessagesBody(CountTokensBody, SamplingBody):

@@ -65,7 +65,20 @@ def read_items(
         calls.see(message, f"{param}.call_id", may_repeat=_kind(item) == "custom_tool_call_output")
         if not (runs and runs[-1].take(message, param)):
             runs.append(_ItemRun(message, param))
-    return [run.message() for run in runs]
+    messages: list[Message] = []
+    for run in runs:
+        message = run.message()
+        if messages and _is_second_thought(messages[-1], message):
+            first = messages.pop()
+            thought = first.reasoning + message.reasoning
+            message = replace(first, reasoning=thought, calls=message.calls)
+        messages.append(message)
+    return messages
+
+
+def _is_second_thought(first: Message, then: Message) -> bool:
+    """gpt-oss may say what it will do, think again, and only then call."""
+    return first.role == "assistant" and bool(then.calls) and not (first.calls or then.content)
 
 
 class _ItemRun:
@@ -136,6 +149,6 @@ def _read_item(item: Json, param: str, tools: OpenAiTools, media: LeftOutMedia) 
             return Message("assistant", reasoning=text) if text else None
         case str(kind) if kind.endswith(("_call", "_call_output")) or kind.startswith("mcp_"):
             work = {name: item[name] for name in _HOSTED_FIELDS if item.get(name) is not None}
-            return Message("system", f"[{kind[:40]}: {to_json(work)}]")
+            return Message("tool", to_json(work), name=kind[:40])
         case kind:
             raise unsupported(f"{param}.type", f"{name_of(kind)} items")

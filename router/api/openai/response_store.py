@@ -4,6 +4,7 @@ A response has two: its conversation, for `previous_response_id`, and its respon
 empties both and leaves a third, since other routers may still hold copies of the first two.
 """
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 import orjson
@@ -12,27 +13,30 @@ from ....common.errors import RequestError
 from ....common.record_store import MAX_RECORD_BYTES
 from ...chat.conversation import Call, Message
 from ...chat.history import Fetch, digest
+from ...limits import check_text
 from ..job import Json
 from .response_items import response_of
 
 # Each is part of a key, and ends with the version of its record's format.
-_CONVERSATION, _OBJECT, _DELETED = "response 2", "response object 1", "response deleted 1"
+_CONVERSATION, _OBJECT, _DELETED = "response 3", "response object 1", "response deleted 1"
 _WHY = "it was not stored, has been deleted or evicted, or had another cache_salt"
 
 
 def serialize(messages: Iterable[Message]) -> bytes:
-    """Messages as the items of a JSON list, each with a comma after it."""
+    """Messages as the items of a JSON list, each with a comma before it."""
     fields = "role", "content", "reasoning", "calls", "name", "call_id"
-    return b"".join(orjson.dumps({f: getattr(m, f) for f in fields}) + b"," for m in messages)
+    return b"".join(b"," + orjson.dumps({f: getattr(m, f) for f in fields}) for m in messages)
 
 
-def deserialize(value: bytes) -> list[Message]:
-    return [
+def deserialize(value: bytes) -> tuple[list[Json], list[Message]]:
+    """The tools that a stored conversation loaded on its way, and its messages."""
+    tools, *messages = orjson.loads(value)
+    return tools, [
         Message(
             **fields | {"calls": tuple(Call(**call) for call in fields["calls"])},
             param=f"message {index} of the previous response",
         )
-        for index, fields in enumerate(orjson.loads(value))
+        for index, fields in enumerate(messages)
     ]
 
 
@@ -41,8 +45,8 @@ class ResponseStore:
         self._fetch, self._cache_salt = fetch, cache_salt
 
     def records(self, response: Json, serialized: bytes) -> dict[bytes, bytes]:
-        """Empty if the response is too large to store."""
-        values = {_CONVERSATION: b"[%b]" % serialized[:-1], _OBJECT: orjson.dumps(response)}
+        """`serialized` is the loaded tools' JSON, then the messages. Empty if it is too large."""
+        values = {_CONVERSATION: b"[%b]" % serialized, _OBJECT: orjson.dumps(response)}
         if max(map(len, values.values())) > MAX_RECORD_BYTES:
             return {}
         return {self._key(kind, response["id"]): value for kind, value in values.items()}
@@ -73,6 +77,9 @@ class ResponseStore:
                     message = f"the item '{id_[:200]}' was not found: {_WHY}; send the item itself"
                     param = f"input[{index}].id"
                     raise RequestError(message, status=404, param=param, code="item_not_found")
+            # Each reference is a few bytes, and may stand for megabytes.
+            counts = Counter(references.values())
+            check_text(sum(len(orjson.dumps(items[i])) * n for i, n in counts.items()), "input")
             return {index: items[id_] for index, id_ in references.items()}
 
         return read

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import orjson
+
 from ....common.errors import RequestError
 from ...chat.conversation import Call, Conversation, Message, ReplyRules
 from ...chat.tool_formats.base import to_json
@@ -47,7 +49,7 @@ class ResponseJob(Job):
         self._body, self._turn, self._origins, self._stored = body, turn, tools.origins, body.store
         self._store = ResponseStore(context.fetch, body.cache_salt)
         # Serialized now, in a thread, since the reply ends on the event loop.
-        self._carried = serialize(carried) if body.store else b""
+        self._carried = orjson.dumps(tools.loaded) + serialize(carried) if body.store else b""
         self._completed_at = 0
         self._items = self._new_items(body.stream)
         for event in ("created", "in_progress") if body.stream else ():
@@ -58,7 +60,7 @@ class ResponseJob(Job):
         try:
             return await cls._create(context, body)
         except RequestError as error:
-            # Codex compacts on this event, and shows a 400 to its user.
+            # Codex knows this event as a full context, and shows a 400's raw body to its user.
             if not (error.code == CONTEXT_CODE and body.stream and is_codex(context.headers)):
                 raise
             response = {"id": _new_id(), "object": "response", "status": "failed", "output": []}
@@ -72,13 +74,14 @@ class ResponseJob(Job):
         body.check_supported()
         items = read_list(body.input)
         references = await run(lambda: find_references(items), linear=True)
-        stored = await store.conversation(previous) if previous else b"[]"
+        stored = await store.conversation(previous) if previous else b"[[]]"
         referenced = await store.referenced(references)
         is_linear = not (previous or references)
 
         def read() -> tuple[OpenAiTools, ReplyRules, list[Message], Conversation]:
             tools, media = OpenAiTools(body.tools, nested=False), LeftOutMedia()
-            carried = deserialize(stored)
+            loaded, carried = deserialize(stored)
+            tools.load_all(loaded, "previous_response_id")
             carried += read_items(items, referenced(), carried, tools, media)
             media.check(carried, bool(body.tools))
             format = read_format(body.text.format, "text.format", nested=False)

@@ -58,6 +58,7 @@ class OpenAiTools(ToolSet):
         super().__init__()
         self._nested = nested
         self.origins: dict[str, Origin] = {}  # by the name that the model sees
+        self.loaded: list[dict[str, Any]] = []  # the definitions that came in the input
         check_bytes(given, "tools", MAX_TOOLS_BYTES)
         # Only a search that the client runs can load a deferred tool.
         can_load = any(map(_is_client_search, given))
@@ -68,12 +69,14 @@ class OpenAiTools(ToolSet):
     def load_all(self, given: Sequence[dict[str, Any]], param: str) -> str:
         """Takes tools that come in the input. Returns the text that describes them."""
         check_bytes(given, param, MAX_TOOLS_BYTES)
-        texts = []
+        texts, offered = [], len(self._offered)
         for tool, origin, name_param, _ in self._read_all(given, param):
             if tool.name not in self:
                 self.add(tool, name_param, deferred=True)
                 self.origins[tool.name] = origin
             texts.append(self.load(tool.name))
+        if len(self._offered) > offered:
+            self.loaded += given
         return "\n".join(texts) or "No tools were found."
 
     def read_rules(self, body: ToolFields, answer: Constraint | None) -> ReplyRules:

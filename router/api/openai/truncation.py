@@ -35,7 +35,10 @@ async def truncated_turn(
         rest = messages[cut:]
         shown = {call.id for message in rest for call in message.calls}
         rest = [m if m.call_id in shown else replace(m, call_id=None) for m in rest]
-        return await build(replace(conversation, messages=[*messages[:kept], *rest]))
+        turn = await build(replace(conversation, messages=[*messages[:kept], *rest]))
+        if cut > kept and turn.divergence and turn.divergence.at == kept:
+            turn.divergence = replace(turn.divergence, cause="truncation dropped old messages")
+        return turn
 
     async def if_it_fits(cut: int) -> ChatTurn | None:
         try:
