@@ -23,6 +23,7 @@ MAX_TOOLS = 512
 MAX_TOOLS_BYTES = 4 << 20
 MAX_SCHEMA_BYTES = 512 << 10
 MAX_SCHEMA_DEPTH = 64
+MAX_GRAMMAR_BYTES = 8 << 20  # written for one request; reading its schemas counts too
 
 MAX_ANSWER_SIZE = 1 << 22  # tokens and their alternatives
 MAX_CHOICES = 128
