@@ -53,6 +53,13 @@ class Checkpoint:
             raise StartupError(f"{model} has no config.json; it is not a Hugging Face checkpoint")
         return cls(model, folder, on_hub, _read_json(folder / "config.json"))
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """config.json, with a multimodal model's `text_config` over it."""
+        text = self.config.get("text_config")
+        given = text.items() if isinstance(text, dict) else ()
+        return self.config | {key: value for key, value in given if value is not None}
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's contents, or nothing if the checkpoint has no such file."""
         path = self.folder / name

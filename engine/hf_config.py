@@ -43,11 +43,23 @@ class HFConfig:
             self.invalid(f"{key} must be a list, not {value!r}")
         return value
 
-    def refuse_window(self, default: int | None, context_length: int) -> None:
-        """Refuses a window that is shorter than the context. Here a null means no window."""
-        window = self.values.get("sliding_window", default)
-        if window and self.count("sliding_window", window) < context_length:
-            self.unsupported(f"sliding window attention (sliding_window: {window})")
+    def with_defaults(self, **defaults: Any) -> "HFConfig":
+        return HFConfig(defaults | self.values, self.model)
+
+    def merged(self) -> "HFConfig":
+        """A multimodal model's `text_config`, with what the outer config says of all its parts."""
+        if (text := self.get("text_config")) is None:
+            return self
+        if not isinstance(text, dict):
+            self.invalid("text_config must be an object")
+        shared = (
+            "tie_word_embeddings",
+            "quantization_config",
+            "quantization",
+            "compression_config",
+        )
+        outer = {key: self.values[key] for key in shared if self.get(key) is not None}
+        return HFConfig(text | outer, self.model)
 
     def one_of(self, key: str, *implemented: str) -> str:
         """Refuses any other value. The first is the default."""

@@ -7,7 +7,7 @@ Nothing here needs torch or weights, so a deployment is sized, or refused, befor
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from ..common.errors import StartupError
 
@@ -16,6 +16,15 @@ INT8_GROUP = 64
 
 # The ids of routed experts that are loaded, and dropped, together.
 ExpertShard = tuple[int, ...]
+
+
+# What a gated MLP makes of a gate and an up value:
+# - silu: silu(gate) * up.
+# - gelu_tanh: the same with GELU, in its tanh approximation.
+# - clamped_swiglu: gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), where the gate is at most
+#   SWIGLU_LIMIT, and up is within that of zero.
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 
 class KVCacheSpec(NamedTuple):
@@ -53,6 +62,13 @@ class SublayerSpec(ABC):
         """What each of that many tensor-parallel ranks has."""
 
 
+class QueryScaling(NamedTuple):
+    """A query is multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
 @dataclass(frozen=True)
 class AttentionSpec(SublayerSpec):
     """Multi-head or grouped-query attention."""
@@ -61,7 +77,12 @@ class AttentionSpec(SublayerSpec):
     num_kv_heads: int
     head_dim: int
     scale: float
-    qk_norm: bool = False
+    qk_norm: bool = False  # over each head
+    wide_qk_norm: bool = False  # over all of a token's queries at once, and over all its keys
+    unrotated_dim: int = 0  # the values at a head's end that have no rotary embedding
+    window: int | None = None  # a query sees only this many tokens, itself among them
+    sinks: bool = False  # each head has a learned score, which takes weight from all its tokens
+    query_scaling: QueryScaling | None = None
     kv_replicas: int = 1  # how many tensor-parallel ranks hold each KV head
 
     @property
@@ -70,14 +91,16 @@ class AttentionSpec(SublayerSpec):
 
     @property
     def rotary_dim(self) -> int:
-        return self.head_dim
+        return self.head_dim - self.unrotated_dim
 
     @property
     def qkv_size(self) -> int:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 
     def buffers(self) -> dict[str, Buffer]:
-        return {"qkv": Buffer(self.qkv_size), "attended": Buffer(self.num_heads * self.head_dim)}
+        squares = {"mean_squares": Buffer(2, "float32")} if self.wide_qk_norm else {}
+        attended = Buffer(self.num_heads * self.head_dim)
+        return {"qkv": Buffer(self.qkv_size), "attended": attended, **squares}
 
     def parameters(self, hidden_size: int) -> int:
         return hidden_size * (self.qkv_size + self.num_heads * self.head_dim)
@@ -130,10 +153,11 @@ class MLASpec(SublayerSpec):
 
 @dataclass(frozen=True)
 class MLPSpec(SublayerSpec):
-    """A gated MLP with SiLU."""
+    """A gated MLP."""
 
     intermediate_size: int
     name: str = "mlp"  # of its tensors within the layer, and of its buffer
+    activation: Activation = "silu"
 
     def buffers(self) -> dict[str, Buffer]:
         return {self.name: Buffer(self.intermediate_size)}
@@ -153,6 +177,9 @@ class ExpertNames(NamedTuple):
     gate: str = "mlp.experts.{}.gate_proj"  # with no `up`, it holds the gate and then the up rows
     up: str | None = "mlp.experts.{}.up_proj"
     down: str = "mlp.experts.{}.down_proj"
+    router_bias: str = "mlp.gate.e_score_correction_bias"  # of sigmoid routing
+    # As gpt-oss stores them: stacked, with biases, and with gate and up rows taking turns.
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
@@ -178,6 +205,7 @@ class MoESpec(SublayerSpec):
     routing: ExpertRouting
     names: ExpertNames = field(default_factory=ExpertNames)
     shared: MLPSpec | None = None  # the experts that every token uses
+    activation: Activation = "silu"
 
     def buffers(self) -> dict[str, Buffer]:
         return {
@@ -222,15 +250,30 @@ class ModelSpec:
     residual_scale: float = 1.0  # on what each sublayer adds to the residual stream
     logit_scale: float = 1.0
     num_mtp_layers: int = 0  # for multi-token prediction; they follow `layers`, and are not loaded
+    window_rope: RopeSpec | None = None  # of the layers with a window, if it is not `rope`
+    norm_offset: float = 0.0  # is added to every norm's stored weight
+    post_norms: bool = False  # a sublayer's result is normed before it joins the residual stream
 
     def __post_init__(self) -> None:
         # A page spans all layers, and a step has one page table and one attention plan.
-        if len({layer.attention for layer in self.layers}) != 1:
-            raise ValueError("all layers must have the same attention, as one KV cache group")
+        if len({_without_window(layer.attention) for layer in self.layers}) != 1:
+            raise ValueError("layers' attention may differ only in its window")
+        if self.post_norms and self.moe_layers:
+            raise ValueError("experts add to the residual stream, so their sum cannot be normed")
 
     @property
     def attention(self) -> AttentionSpec | MLASpec:
-        return self.layers[0].attention
+        """What all layers' attention shares."""
+        return _without_window(self.layers[0].attention)
+
+    @property
+    def windows(self) -> set[int]:
+        each = (layer.attention for layer in self.layers)
+        return {a.window for a in each if isinstance(a, AttentionSpec) and a.window}
+
+    @property
+    def ropes(self) -> tuple[RopeSpec, ...]:
+        return (self.rope, self.window_rope) if self.window_rope else (self.rope,)
 
     @property
     def moe_layers(self) -> list[MoESpec]:
@@ -260,7 +303,7 @@ class ModelSpec:
         found = {
             "residual": Buffer(self.hidden_size, "float32"),
             "normed": Buffer(self.hidden_size),
-        }
+        } | ({"update": Buffer(self.hidden_size)} if self.post_norms else {})
         for name, buffer in (item for each in self._sublayers() for item in each.buffers().items()):
             if found.setdefault(name, buffer) != buffer:
                 raise ValueError(f"two layers declare the buffer '{name}' with different shapes")
@@ -273,6 +316,10 @@ class ModelSpec:
 
     def _sublayers(self) -> Iterator[SublayerSpec]:
         return (sublayer for layer in self.layers for sublayer in layer)
+
+
+def _without_window(attention: AttentionSpec | MLASpec) -> AttentionSpec | MLASpec:
+    return replace(attention, window=None) if isinstance(attention, AttentionSpec) else attention
 
 
 def _divide(size: int, tp_size: int, what: str) -> int:

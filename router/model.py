@@ -81,12 +81,14 @@ class Model:
     def load(cls, checkpoint: Checkpoint, settings: RouterSettings) -> "Model":
         tokenizer = Tokenizer.load(checkpoint)
         generation = checkpoint.read_json("generation_config.json")
-        vocabulary = checkpoint.config.get("vocab_size")
+        # Gemma 3's text_config leaves its vocab_size to a default, which only workers know.
+        default = tokenizer.size if "text_config" in checkpoint.config else None
+        vocabulary = checkpoint.text_config.get("vocab_size", default)
         if not isinstance(vocabulary, int):
             raise StartupError(f"{checkpoint.name}: config.json has no vocab_size")
         # A checkpoint's files often name different end tokens. Any of them ends a reply.
         ends: list[Any] = [tokenizer.id_of(special_tokens(checkpoint).get("eos_token", ""))]
-        for source in (generation, checkpoint.config):
+        for source in (generation, checkpoint.config, checkpoint.text_config):
             given = source.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         end_tokens = frozenset(t for t in ends if isinstance(t, int) and 0 <= t < vocabulary)

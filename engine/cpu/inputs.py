@@ -9,7 +9,7 @@ from array import array
 import numpy as np
 import torch
 
-from ..kernels.interface import Batch
+from ..kernels.interface import AttentionPlan, Batch
 from ..memory import lazy_zeros
 from ..runner import flatten
 from ..spec import ModelSpec
@@ -18,18 +18,18 @@ from ..step import Chunk
 
 class CpuInputs:
     def __init__(self, spec: ModelSpec, rows: int, pages: int) -> None:
-        self._rope = spec.rope
+        self._ropes, size = spec.ropes, (len(spec.ropes), rows, spec.attention.rotary_dim)
         self._rows = np.zeros((3, rows), np.int32)  # ids, positions, tables
         self._pages = lazy_zeros((pages,), torch.int32)
         self._views = [values.data for values in (*self._rows, self._pages.numpy())]
-        self._rotation = torch.empty(rows, spec.attention.rotary_dim).numpy()
-        # The rotary cosines and sines by position. The table grows as sequences get longer.
-        self._rotations = np.empty((0, spec.attention.rotary_dim), np.float32)
+        self._rotation = torch.empty(size).numpy()
+        # The rotary cosines and sines by rope and position. It grows as sequences get longer.
+        self._rotations = np.empty((size[0], 0, size[2]), np.float32)
 
     def batch(self, rows: slice, cache: torch.Tensor) -> Batch:
         ids, positions, tables = torch.from_numpy(self._rows)[:, rows]
-        rotation = torch.from_numpy(self._rotation)[rows]
-        return Batch(ids, positions, tables, self._pages, rotation, cache)
+        rotation, *others = torch.from_numpy(self._rotation)[:, rows]
+        return Batch(ids, positions, tables, self._pages, rotation, cache, AttentionPlan(), *others)
 
     def fill(self, chunks: list[Chunk]) -> int:
         """Write the chunks' rows to the buffers. Returns the number of rows."""
@@ -37,18 +37,20 @@ class CpuInputs:
         for view, values in zip(self._views, fields, strict=True):
             view[: len(values)] = array("i", values)
         rows, last = len(fields[1]), max(fields[1], default=0)
-        if last >= len(self._rotations):
+        if last >= self._rotations.shape[1]:
             self._extend_rotations(last + 1024)
-        self._rotations.take(self._rows[1, :rows], 0, self._rotation[:rows], "clip")
+        for table, rotation in zip(self._rotations, self._rotation, strict=True):
+            table.take(self._rows[1, :rows], 0, rotation[:rows], "clip")
         return rows
 
     def keep(self, rows: list[int]) -> None:
         """Move these rows to the front of the batch, so that a layer can run on them alone."""
         self._rows[:, : len(rows)] = self._rows[:, rows]
-        self._rotation[: len(rows)] = self._rotation[rows]
+        self._rotation[:, : len(rows)] = self._rotation[:, rows]
 
     def _extend_rotations(self, length: int) -> None:
-        positions = np.arange(len(self._rotations), length, dtype=np.float32)
-        angles = np.multiply.outer(positions, np.array(self._rope.frequencies, np.float32))
-        more = np.concatenate((np.cos(angles), np.sin(angles)), axis=1) * self._rope.magnitude
-        self._rotations = np.concatenate((self._rotations, more), dtype=np.float32)
+        positions, more = np.arange(self._rotations.shape[1], length, dtype=np.float32), []
+        for rope in self._ropes:
+            angles = np.multiply.outer(positions, np.array(rope.frequencies, np.float32))
+            more.append(np.concatenate((np.cos(angles), np.sin(angles)), axis=1) * rope.magnitude)
+        self._rotations = np.concatenate((self._rotations, more), axis=1, dtype=np.float32)

@@ -20,7 +20,7 @@ _PADDING_ROW = np.array([[0], [PADDING], [0], [_KNOWN]], np.int32)
 
 class CudaInputs:
     def __init__(self, device: Device, spec: ModelSpec, rows: int, pages: int) -> None:
-        self._device, self._magnitude = device, spec.rope.magnitude
+        self._device, self._ropes = device, spec.ropes
         size, torch_device = _FIELDS * rows, device.torch_device
         self._host = device.pinned(4 * (size + pages)).view(torch.int32)
         self._on_device = torch.zeros(size + pages, dtype=torch.int32, device=torch_device)
@@ -29,12 +29,13 @@ class CudaInputs:
             _FIELDS, -1
         )
         self.pages = self._on_device[size:]
-        self.rotation = torch.zeros(rows, spec.attention.rotary_dim, device=torch_device)
+        ropes, rotary_dim = len(spec.ropes), spec.attention.rotary_dim
+        self.rotations = torch.zeros(ropes, rows, rotary_dim, device=torch_device)
         # The tokens that the previous step sampled, by its rows.
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=torch_device)
-        frequencies = device.pinned(2 * spec.attention.rotary_dim).view(torch.float32)
-        frequencies.numpy()[:] = spec.rope.frequencies
-        self._frequencies = torch.empty(len(frequencies), device=torch_device)
+        frequencies = device.pinned(2 * ropes * rotary_dim).view(torch.float32).view(ropes, -1)
+        frequencies.numpy()[:] = [rope.frequencies for rope in spec.ropes]
+        self._frequencies = torch.empty(frequencies.shape, device=torch_device)
         self._frequencies.copy_(frequencies, non_blocking=True)
         self._sent = device.record_event()
         self._page_count = 0
@@ -72,7 +73,9 @@ class CudaInputs:
         return self._host_rows[1, rows], self._host_rows[2, rows], pages
 
     def _rotate(self, rows: int) -> None:
-        angles = self.positions[:rows, None] * self._frequencies
-        torch.cat((angles.cos(), angles.sin()), dim=1, out=self.rotation[:rows])
-        if self._magnitude != 1:
-            self.rotation[:rows].mul_(self._magnitude)
+        for index, rope in enumerate(self._ropes):
+            angles = self.positions[:rows, None] * self._frequencies[index]
+            rotation = self.rotations[index, :rows]
+            torch.cat((angles.cos(), angles.sin()), dim=1, out=rotation)
+            if rope.magnitude != 1:
+                rotation.mul_(rope.magnitude)

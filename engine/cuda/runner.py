@@ -166,7 +166,8 @@ class CudaRunner(ModelRunner):
     def inputs(self, rows: slice) -> tuple[Activations, Batch]:
         given, plan = self._inputs, self._prepared.get(rows.start > 0) or AttentionPlan()
         own = (given.ids[rows], given.positions[rows], given.tables[rows])
-        batch = Batch(*own, given.pages, given.rotation[rows], self.cache, plan)
+        rotation, *others = given.rotations[:, rows]
+        batch = Batch(*own, given.pages, rotation, self.cache, plan, *others)
         return self._activations[rows], batch
 
     def run_layers(self, rows: int, kv_only: bool) -> None:

@@ -8,8 +8,9 @@ from itertools import chain
 
 import torch
 
+from ...wire.pages import PAGE_TOKENS
 from ..memory import Arena
-from ..spec import INT8_GROUP, ExpertRouting
+from ..spec import INT8_GROUP, Activation, ExpertRouting, QueryScaling
 from . import _native
 from .interface import Batch, CoreTable, ExpertWeights, Kernels, Matrix, Program
 
@@ -21,6 +22,7 @@ _TYPES = {  # `Type` in native/operations.h
     torch.float8_e4m3fn: 3,
     torch.int8: 4,
 }
+_GATES = {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}  # `Gate` in native/operations.h
 _DEPTH = 16  # a packed matrix's inputs are padded to a multiple of this; kDepth divides it
 
 _Field = torch.Tensor | int | float | None
@@ -65,6 +67,7 @@ class CpuKernels(Kernels):
         gated: bool = False,
         bias: torch.Tensor | None = None,
         quantized: bool = False,
+        activation: Activation = "silu",
     ) -> Matrix:
         rest = iter(weights)
         first = next(rest)
@@ -79,7 +82,7 @@ class CpuKernels(Kernels):
             one = _matrix(Matrix(target[None], outputs, inputs, gated, None))
             sources = (source, source[-outputs:], _TYPES[source.dtype])
             self.record(partial(self.emit, "pack", *one, *sources))()
-        return Matrix(data, outputs, inputs, gated, bias)
+        return Matrix(data, outputs, inputs, gated, bias, activation=activation)
 
     def record(self, calls: Callable[[], None]) -> Program:
         self._recording = recording = _Recording()
@@ -97,9 +100,15 @@ class CpuKernels(Kernels):
         self.emit("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
 
     def rms_norm(
-        self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        *,
+        accumulate: bool = False,
     ) -> None:
-        self.emit("rms_norm", out, x, weight, *x.shape, float(eps))
+        self.emit("rms_norm", out, x, weight, *x.shape, float(eps), accumulate)
 
     def linear(
         self,
@@ -113,6 +122,28 @@ class CpuKernels(Kernels):
         rows = x.shape[0]
         self.emit("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
 
+    def qk_mean_squares(
+        self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
+    ) -> None:
+        self.emit("qk_mean_squares", out, qkv, *qkv.shape, queries, keys, float(share))
+
+    def qk_norm(
+        self,
+        qkv: torch.Tensor,
+        mean_squares: torch.Tensor,
+        queries: int,
+        weight: torch.Tensor,
+        eps: float,
+    ) -> None:
+        sizes = (*qkv.shape, queries, len(weight) - queries)
+        self.emit("qk_norm", qkv, mean_squares, weight, *sizes, float(eps))
+
+    def scale_queries(
+        self, qkv: torch.Tensor, positions: torch.Tensor, queries: int, scaling: QueryScaling
+    ) -> None:
+        sizes = (*qkv.shape, queries, scaling.period)
+        self.emit("scale_queries", qkv, positions, *sizes, float(scaling.beta))
+
     def rope_and_cache(
         self,
         qkv: torch.Tensor,
@@ -122,11 +153,19 @@ class CpuKernels(Kernels):
         eps: float,
     ) -> None:
         norms, heads = qk_norms or (None, None), _heads(qkv, batch)
-        paging = self._paging(batch, layer)
-        self.emit("rope_and_cache", qkv, heads, batch.rotation, *norms, float(eps), *paging)
+        rope, paging = (batch.rotation.shape[1], batch.rotation), self._paging(batch, layer)
+        self.emit("rope_and_cache", qkv, heads, *rope, *norms, float(eps), *paging)
 
     def paged_attention(
-        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+        *,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
         self.emit(
             "paged_attention",
@@ -134,6 +173,8 @@ class CpuKernels(Kernels):
             qkv,
             _heads(qkv, batch),
             float(scale),
+            window,
+            sinks,
             *self._paging(batch, layer),
         )
 
@@ -162,7 +203,7 @@ class CpuKernels(Kernels):
         scale: float,
     ) -> None:
         heads = rotary_queries.shape[1] // batch.rotation.shape[1]
-        attend = (queries, queries, heads, float(scale), *self._paging(batch, layer))
+        attend = (queries, queries, heads, float(scale), None, None, *self._paging(batch, layer))
         self.emit("mla_attention", *attend, rotary_queries, queries.shape[1] // heads)
 
     def route(
@@ -187,7 +228,8 @@ class CpuKernels(Kernels):
         scale: float,
     ) -> None:
         sizes = (x.shape[0], expert_weights.down.data.shape[0], topk_ids.shape[1])
-        matrices = (*_matrix(expert_weights.gate_up), *_matrix(expert_weights.down))
+        gate_up, down = expert_weights.gate_up, expert_weights.down
+        matrices = (*_matrix(gate_up), *_matrix(down), gate_up.bias, down.bias)
         routing = (topk_ids, topk_weights, expert_weights.expert_map)
         self.emit("experts", out, x, *routing, *sizes, *matrices, float(scale))
 
@@ -203,9 +245,9 @@ class CpuKernels(Kernels):
     @staticmethod
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
         """Returns the fields of the C++ `Cache` and `Batch`."""
-        cache, (rows, head_dim) = batch.cache, batch.rotation.shape
+        cache, rows = batch.cache, len(batch.positions)
         page_bytes = cache.stride(0) * cache.itemsize
-        heads = (cache.shape[2], head_dim) if cache.dim() == 5 else (1, cache.shape[3])
+        heads = (cache.shape[2], _head_dim(batch)) if cache.dim() == 5 else (1, cache.shape[3])
         return (
             *(cache[0, layer], _TYPES[cache.dtype], page_bytes, *heads),
             *(rows, batch.positions, batch.tables, batch.pages),
@@ -246,8 +288,13 @@ def _matrix(matrix: Matrix) -> tuple[_Field, ...]:
     """Returns the fields of the C++ `Matrix`."""
     data = matrix.data
     expert_bytes = data.stride(0) * data.itemsize
-    return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, matrix.gated, expert_bytes
+    gate = _GATES[matrix.activation] if matrix.gated else 0
+    return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, gate, expert_bytes
+
+
+def _head_dim(batch: Batch) -> int:
+    return batch.cache.shape[4] // PAGE_TOKENS
 
 
 def _heads(qkv: torch.Tensor, batch: Batch) -> int:
-    return qkv.shape[1] // batch.rotation.shape[1] - 2 * batch.cache.shape[2]
+    return qkv.shape[1] // _head_dim(batch) - 2 * batch.cache.shape[2]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ...wire.pages import PAGE_TOKENS
-from ..spec import ExpertRouting, ModelSpec
+from ..spec import Activation, ExpertRouting, ModelSpec, QueryScaling
 
 # The names of the page layouts of `Batch.cache`. Workers with the same one can transfer KV.
 LAYOUT = "layer-head-values-transposed-keys"
@@ -43,9 +43,10 @@ class Matrix:
     data: torch.Tensor  # [experts, ...] in the backend's own layout
     outputs: int
     inputs: int
-    gated: bool  # an output is silu(gate) * up
-    bias: torch.Tensor | None
+    gated: bool  # an output is `activation` of a gate and an up value
+    bias: torch.Tensor | None  # fp32, with a row for each expert if there are several
     scales: torch.Tensor | None = None  # of int8 weights, if they are not inside `data`
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,14 @@ class Batch:
     positions: torch.Tensor  # [rows] int32
     tables: torch.Tensor  # [rows] int32: where in `pages` the row's page table starts
     pages: torch.Tensor  # int32: the page tables, end to end
-    rotation: torch.Tensor  # [rows, head_dim]: cosines, then sines
+    rotation: torch.Tensor  # [rows, rotary_dim]: cosines, then sines
     # [pages, *Kernels.page_shape]. In LAYOUT, [pages, layers, kv_heads, 2, page_tokens * head_dim]:
     # for each head the values as [token, dim], then the keys as [dim, token]. In CUDA_LAYOUT,
     # [pages, layers, 2, kv_heads, page_tokens, head_dim], keys first. In LATENT_LAYOUT,
     # [pages, layers, page_tokens, rank + head_dim].
     cache: torch.Tensor
     plan: AttentionPlan = field(default_factory=AttentionPlan)
+    window_rotation: torch.Tensor | None = None  # of the model's `window_rope`
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ class Kernels(ABC):
         gated: bool = False,
         bias: torch.Tensor | None = None,
         quantized: bool = False,
+        activation: Activation = "silu",
     ) -> Matrix:
         """Returns `count` [outputs, inputs] matrices as one `Matrix`, in the backend's layout.
 
@@ -183,9 +186,15 @@ class Kernels(ABC):
 
     @abstractmethod
     def rms_norm(
-        self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        *,
+        accumulate: bool = False,
     ) -> None:
-        """RMS norm. `out` may be `x`."""
+        """out = the RMS norm of x, or out += that. `out` may be `x`."""
 
     @abstractmethod
     def linear(
@@ -200,6 +209,32 @@ class Kernels(ABC):
         """out = scale * matrix(x), or out += that."""
 
     @abstractmethod
+    def qk_mean_squares(
+        self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
+    ) -> None:
+        """Writes `share` times the mean square of a row's `queries` values, and of its `keys`.
+
+        Tensor-parallel ranks sum these before `qk_norm`.
+        """
+
+    @abstractmethod
+    def qk_norm(
+        self,
+        qkv: torch.Tensor,
+        mean_squares: torch.Tensor,
+        queries: int,
+        weight: torch.Tensor,
+        eps: float,
+    ) -> None:
+        """The RMS norm of queries and of keys, in place. `weight` has those of both."""
+
+    @abstractmethod
+    def scale_queries(
+        self, qkv: torch.Tensor, positions: torch.Tensor, queries: int, scaling: QueryScaling
+    ) -> None:
+        """Scales each row's first `queries` values by its position, in place."""
+
+    @abstractmethod
     def rope_and_cache(
         self,
         qkv: torch.Tensor,
@@ -208,13 +243,28 @@ class Kernels(ABC):
         qk_norms: tuple[torch.Tensor, torch.Tensor] | None,
         eps: float,
     ) -> None:
-        """Norm and rotate the queries and keys in place, and write keys and values to the cache."""
+        """Norm and rotate the queries and keys in place, and write keys and values to the cache.
+
+        Only a head's first values are rotated: as many as `batch.rotation` has.
+        """
 
     @abstractmethod
     def paged_attention(
-        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+        *,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        """Causal attention of each row's queries over its sequence in the cache."""
+        """Causal attention of each row's queries over its sequence in the cache.
+
+        With a `window`, a row sees only so many tokens, and no page before them is read. `sinks`
+        has an fp32 score for each head, which joins its softmax with a value of zero.
+        """
 
     @abstractmethod
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:

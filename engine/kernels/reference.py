@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from ...wire.pages import PAGE_TOKENS, pages_for
-from ..spec import INT8_GROUP, ExpertRouting
+from ..spec import INT8_GROUP, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
 from .interface import Batch, ExpertWeights, Kernels, Matrix, Program
 
 # Weights are converted to fp32 this many values at a time, which bounds the extra memory.
@@ -29,6 +29,7 @@ class ReferenceKernels(Kernels):
         gated: bool = False,
         bias: torch.Tensor | None = None,
         quantized: bool = False,
+        activation: Activation = "silu",
     ) -> Matrix:
         scales = None
         if quantized:
@@ -37,7 +38,7 @@ class ReferenceKernels(Kernels):
         data = self.to_device(torch.stack(list(weights)))
         bias = None if bias is None else self.to_device(bias)
         outputs, inputs = data.shape[1] // (2 if gated else 1), data.shape[2]
-        return Matrix(data, outputs, inputs, gated, bias, scales)
+        return Matrix(data, outputs, inputs, gated, bias, scales, activation)
 
     def record(self, calls: Callable[[], None]) -> Program:
         return calls
@@ -46,9 +47,16 @@ class ReferenceKernels(Kernels):
         out.copy_(_dequantize(matrix, 0, ids) * scale)
 
     def rms_norm(
-        self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        *,
+        accumulate: bool = False,
     ) -> None:
-        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight)
+        result = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        out.copy_(out + result if accumulate else result)
 
     def linear(
         self,
@@ -61,6 +69,29 @@ class ReferenceKernels(Kernels):
     ) -> None:
         result = _multiply(x, matrix, 0) * scale
         out.copy_(out + result if accumulate else result)
+
+    def qk_mean_squares(
+        self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
+    ) -> None:
+        parts = qkv[:, : queries + keys].split((queries, keys), dim=1)
+        out.copy_(torch.stack([part.square().mean(1) for part in parts], dim=1) * share)
+
+    def qk_norm(
+        self,
+        qkv: torch.Tensor,
+        mean_squares: torch.Tensor,
+        queries: int,
+        weight: torch.Tensor,
+        eps: float,
+    ) -> None:
+        factors = torch.rsqrt(mean_squares + eps)
+        qkv[:, :queries] *= factors[:, :1] * weight[:queries]
+        qkv[:, queries : len(weight)] *= factors[:, 1:] * weight[queries:]
+
+    def scale_queries(
+        self, qkv: torch.Tensor, positions: torch.Tensor, queries: int, scaling: QueryScaling
+    ) -> None:
+        qkv[:, :queries] *= 1 + scaling.beta * (positions[:, None] // scaling.period).log1p()
 
     def rope_and_cache(
         self,
@@ -79,9 +110,18 @@ class ReferenceKernels(Kernels):
             _store(stored, new, batch)
 
     def paged_attention(
-        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+        *,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        _attend(out, _split_heads(qkv, batch)[0], *_layer_cache(batch, layer), batch, scale)
+        queries = _split_heads(qkv, batch)[0]
+        _attend(out, queries, *_layer_cache(batch, layer), batch, scale, window, sinks)
 
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
         heads = enumerate(x.split(matrix.inputs, dim=1))
@@ -182,19 +222,29 @@ def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
         [functional.linear(x, _dequantize(matrix, expert, slab)) for slab in slabs], -1
     )
     if matrix.bias is not None:
-        result += matrix.bias
-    if matrix.gated:
-        gate, up = result.chunk(2, dim=-1)
-        return functional.silu(gate) * up
-    return result
+        result += matrix.bias.view(len(matrix.data), -1)[expert]
+    return _activate(result, matrix.activation) if matrix.gated else result
+
+
+def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    match activation:
+        case "silu":
+            return functional.silu(gate) * up
+        case "gelu_tanh":
+            return functional.gelu(gate, approximate="tanh") * up
+        case "clamped_swiglu":
+            gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+            return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
 def _rotate(heads: torch.Tensor, batch: Batch) -> None:
     """Apply the rotary embedding in place, to [rows, heads, dim]."""
     cosines, sines = batch.rotation[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
+    rotary = heads[..., : batch.rotation.shape[1]]
+    first, second = rotary.chunk(2, dim=-1)
     turned = (first * cosines - second * sines, second * cosines + first * sines)
-    heads.copy_(torch.cat(turned, dim=-1))
+    rotary.copy_(torch.cat(turned, dim=-1))
 
 
 def _store(stored: torch.Tensor, new: torch.Tensor, batch: Batch) -> None:
@@ -210,6 +260,8 @@ def _attend(
     paged_values: torch.Tensor,
     batch: Batch,
     scale: float,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> None:
     tables, counts = batch.tables.unique_consecutive(return_counts=True)
     end = 0
@@ -217,16 +269,24 @@ def _attend(
         start, end = end, end + count
         positions = batch.positions[start:end]
         length = int(positions[-1]) + 1
-        pages = batch.pages[table : table + pages_for(length)]
-        keys, values = (  # [1, kv_heads, length, dim]
-            stored[pages].flatten(0, 1)[None, :length].transpose(1, 2).float().contiguous()
+        first = max(int(positions[0]) + 1 - (window or length), 0)
+        pages = batch.pages[table + first // PAGE_TOKENS : table + pages_for(length)]
+        seen = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + length - first)
+        keys, values = (  # [1, kv_heads, tokens, dim]
+            stored[pages].flatten(0, 1)[None, seen].transpose(1, 2).float().contiguous()
             for stored in (paged_keys, paged_values)
         )
+        distances = positions[:, None] - torch.arange(first, length, device=out.device)
+        mask = (distances >= 0) & (distances < (window or length))
+        if sinks is not None:  # as one more token, of zeros, whose score is in the mask
+            keys, values = (functional.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat((scores, sinks[:, None, None].expand(-1, count, 1)), dim=2)[None]
         result = functional.scaled_dot_product_attention(
             queries[None, start:end].transpose(1, 2),
             keys,
             values,
-            attn_mask=torch.arange(length, device=out.device) <= positions[:, None],
+            attn_mask=mask,
             scale=scale,
             enable_gqa=True,
         )
@@ -235,7 +295,7 @@ def _attend(
 
 def _split_heads(qkv: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, ...]:
     """Returns views of the queries, keys and values, each [rows, heads, dim]."""
-    heads = qkv.view(len(qkv), -1, batch.rotation.shape[1])
+    heads = qkv.view(len(qkv), -1, batch.cache.shape[4] // PAGE_TOKENS)
     kv_heads = batch.cache.shape[2]
     return heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
 

@@ -1,5 +1,9 @@
 """Multi-head and grouped-query attention over the paged KV cache."""
 
+from dataclasses import replace
+
+import torch
+
 from ..kernels.interface import Batch
 from ..spec import AttentionSpec
 from .activations import Activations
@@ -10,8 +14,9 @@ from .tensor_parallel import Partition
 class Attention:
     def __init__(self, load: Loader, spec: AttentionSpec, layer: int) -> None:
         self._model, self._kernels = load.spec, load.kernels
-        self._scale, self._layer = spec.scale, layer
+        self._spec, self._layer, self._tp = spec, layer, load.tp
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        self._sizes = queries, keys
         part = load.tp.partition
         kv_part = Partition(part.index // spec.kv_replicas, part.count // spec.kv_replicas)
         self._norm = load.norm("input_layernorm", load.spec.hidden_size)
@@ -28,17 +33,36 @@ class Attention:
                 load.norm("self_attn.q_norm", spec.head_dim),
                 load.norm("self_attn.k_norm", spec.head_dim),
             )
+        self._wide_norm = self._sinks = None
+        if spec.wide_qk_norm:
+            of_queries = load.norm("self_attn.q_norm", queries, part)
+            self._wide_norm = torch.cat((of_queries, load.norm("self_attn.k_norm", keys, kv_part)))
+        if spec.sinks:
+            sinks = load.vector("self_attn.sinks", spec.num_heads, part)
+            self._sinks = load.kernels.to_device(sinks)
 
     def store(self, x: Activations, batch: Batch) -> None:
         """Project the batch's queries, keys and values, and write its KV to the cache."""
-        self._kernels.rms_norm(x.normed, x.residual, self._norm, self._model.norm_eps)
-        self._kernels.linear(x.qkv, x.normed, self._qkv)
-        self._kernels.rope_and_cache(
-            x.qkv, batch, self._layer, self._qk_norms, self._model.norm_eps
-        )
+        kernels, eps, (queries, keys) = self._kernels, self._model.norm_eps, self._sizes
+        kernels.rms_norm(x.normed, x.residual, self._norm, eps)
+        kernels.linear(x.qkv, x.normed, self._qkv)
+        if self._wide_norm is not None:
+            kernels.qk_mean_squares(
+                x.mean_squares, x.qkv, queries, keys, 1 / self._tp.partition.count
+            )
+            self._tp.reduce(kernels, x.mean_squares)
+            kernels.qk_norm(x.qkv, x.mean_squares, queries, self._wide_norm, eps)
+        if self._spec.window and batch.window_rotation is not None:
+            batch = replace(batch, rotation=batch.window_rotation)
+        kernels.rope_and_cache(x.qkv, batch, self._layer, self._qk_norms, eps)
+        if scaling := self._spec.query_scaling:
+            kernels.scale_queries(x.qkv, batch.positions, queries, scaling)
 
-    def attend(self, x: Activations, batch: Batch) -> None:
-        """After `store`: add the attention's result to the residual stream."""
-        self._kernels.paged_attention(x.attended, x.qkv, batch, self._layer, self._scale)
-        scale = self._model.residual_scale
-        self._kernels.linear(x.residual, x.attended, self._output, scale=scale, accumulate=True)
+    def attend(self, x: Activations, batch: Batch, update: torch.Tensor | None = None) -> None:
+        """After `store`: write the result to `update`, or else add it to the residual stream."""
+        kernels, spec, scale = self._kernels, self._spec, self._model.residual_scale
+        kernels.paged_attention(
+            x.attended, x.qkv, batch, self._layer, spec.scale, window=spec.window, sinks=self._sinks
+        )
+        out = x.residual if update is None else update
+        kernels.linear(out, x.attended, self._output, scale=scale, accumulate=update is None)

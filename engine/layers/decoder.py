@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,14 @@ _MLP: dict[type, Callable[[Loader, Any], GatedMLP | MoE]] = {MLPSpec: GatedMLP, 
 class _Layer:
     def __init__(self, load: Loader, spec: LayerSpec, index: int) -> None:
         self.attention = _ATTENTION[type(spec.attention)](load, spec.attention, index)
-        self.mlp_norm = load.norm("post_attention_layernorm", load.spec.hidden_size)
+        norm = partial(load.norm, size=load.spec.hidden_size)
+        self.after_attention = self.after_mlp = None
+        if load.spec.post_norms:
+            self.after_attention = norm("post_attention_layernorm")
+            self.mlp_norm = norm("pre_feedforward_layernorm")
+            self.after_mlp = norm("post_feedforward_layernorm")
+        else:
+            self.mlp_norm = norm("post_attention_layernorm")
         self.mlp = _MLP[type(spec.mlp)](load, spec.mlp)
 
 
@@ -113,14 +121,24 @@ class Decoder:
             layer.attention.store(x, batch)
             if kv_only and layer is self._layers[-1]:
                 break
-            with self.tp.summing(kernels, x.residual):
-                layer.attention.attend(x, batch)
+            self._add(x, partial(layer.attention.attend, x, batch), layer.after_attention)
             kernels.rms_norm(x.normed, x.residual, layer.mlp_norm, self.spec.norm_eps)
             if isinstance(layer.mlp, MoE):
                 layer.mlp.gate(x)
             else:
-                with self.tp.summing(kernels, x.residual):
-                    layer.mlp(x)
+                self._add(x, partial(layer.mlp, x), layer.after_mlp)
+
+    def _add(
+        self, x: Activations, run: Callable[[torch.Tensor | None], None], norm: torch.Tensor | None
+    ) -> None:
+        """Adds a sublayer's result to the residual stream, through its post norm if it has one."""
+        if norm is None:
+            with self.tp.summing(self._kernels, x.residual):
+                run(None)
+        else:
+            run(x.update)
+            self.tp.reduce(self._kernels, x.update)
+            self._kernels.rms_norm(x.residual, x.update, norm, self.spec.norm_eps, accumulate=True)
 
     def logits(self, out: torch.Tensor, hidden_states: torch.Tensor) -> None:
         """Overwrites `hidden_states`."""

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from ..kernels.interface import Kernels, Matrix
-from ..spec import ModelSpec
+from ..spec import Activation, ModelSpec
 from .tensor_parallel import WHOLE, Partition, TPRank
 from .weights import Weights
 
@@ -39,27 +39,30 @@ class Loader:
         name = f"{self.prefix}{name}.weight"
         return self.weights.matrix(name, shape, rows.of(outputs), columns.of(inputs))
 
-    def norm(self, name: str, size: int) -> torch.Tensor:
-        return self.kernels.to_device(self.weights.vector(f"{self.prefix}{name}.weight", size))
+    def vector(self, name: str, size: int, part: Partition = WHOLE) -> torch.Tensor:
+        """In fp32, and not yet on the device."""
+        return self.weights.vector(self.prefix + name, size * part.count)[part.of(size)].clone()
+
+    def norm(self, name: str, size: int, part: Partition = WHOLE) -> torch.Tensor:
+        weight = self.vector(f"{name}.weight", size, part)
+        return self.kernels.to_device(weight + self.spec.norm_offset)
 
     def bias(self, outputs: _Projections) -> torch.Tensor | None:
-        biases = {f"{self.prefix}{name}.bias": size for name, size in outputs.items()}
-        if not any(name in self.weights for name in biases):
+        if not any(f"{self.prefix}{name}.bias" in self.weights for name in outputs):
             return None
-        vector = self.weights.vector
-        return torch.cat(
-            [vector(b, size * part.count)[part.of(size)] for b, (size, part) in biases.items()]
-        )
+        return torch.cat([self.vector(f"{name}.bias", *size) for name, size in outputs.items()])
 
     def linear(self, name: str, outputs: int, inputs: int) -> Matrix:
         """A projection that every rank has whole."""
         return self.column_parallel({name: (outputs, WHOLE)}, inputs)
 
-    def column_parallel(self, outputs: _Projections, inputs: int, *, gated: bool = False) -> Matrix:
+    def column_parallel(
+        self, outputs: _Projections, inputs: int, *, gate: Activation | None = None
+    ) -> Matrix:
         """One fused matrix for all the named projections, with their biases if they have any."""
         parts = [self.read(name, size, inputs, part) for name, (size, part) in outputs.items()]
         stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self.pack([stacked], gated=gated, bias=self.bias(outputs))
+        return self.pack([stacked], gate=gate, bias=self.bias(outputs))
 
     def row_parallel(self, name: str, inputs: int) -> Matrix:
         """A projection to the residual stream. Its bias must count once in the ranks' sum."""
@@ -72,10 +75,10 @@ class Loader:
         self,
         matrices: Iterable[torch.Tensor],
         *,
-        gated: bool = False,
+        gate: Activation | None = None,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
         parts = [matrix.contiguous() for matrix in matrices]
-        pack = partial(self.kernels.pack, quantized=self.quantized)
-        self.packed.append(pack(parts, len(parts), gated=gated, bias=bias))
+        pack = partial(self.kernels.pack, quantized=self.quantized, activation=gate or "silu")
+        self.packed.append(pack(parts, len(parts), gated=bool(gate), bias=bias))
         return self.packed[-1]

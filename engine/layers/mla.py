@@ -69,9 +69,10 @@ class MLAttention:
             x.latents, x.rotary_queries, batch, self._layer, self._latent_norm, _EPS
         )
 
-    def attend(self, x: Activations, batch: Batch) -> None:
+    def attend(self, x: Activations, batch: Batch, update: torch.Tensor | None = None) -> None:
         kernels, scale = self._kernels, self._scale
         kernels.linear_by_head(x.absorbed, x.nope_queries, self._keys)
         kernels.mla_attention(x.absorbed, x.rotary_queries, batch, self._layer, scale)
         kernels.linear_by_head(x.attended, x.absorbed, self._values)
-        kernels.linear(x.residual, x.attended, self._output, accumulate=True)
+        out = x.residual if update is None else update
+        kernels.linear(out, x.attended, self._output, accumulate=update is None)

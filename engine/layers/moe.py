@@ -1,6 +1,6 @@
 """A mixture-of-experts layer, in the stages that expert parallelism puts communication between."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,7 @@ import torch
 from ..kernels.interface import ExpertWeights
 from ..spec import ExpertShard, MoESpec
 from .activations import Activations
+from .expert_tensors import ExpertTensors, InterleavedExperts
 from .loader import Loader
 from .mlp import GatedMLP
 
@@ -26,14 +27,12 @@ class MoE:
         self._router = replace(load, quantized=False).linear(names.router, spec.num_experts, hidden)
         self._bias = None
         if spec.routing.sigmoid:
-            name = f"{load.prefix}{names.router}.e_score_correction_bias"
-            self._bias = load.kernels.to_device(load.weights.vector(name, spec.num_experts))
+            self._bias = load.kernels.to_device(load.vector(names.router_bias, spec.num_experts))
         self.shared = GatedMLP(load, spec.shared) if spec.shared else None
-        size = spec.intermediate_size * load.tp.partition.count
-        rows = {names.gate: size, names.up: size} if names.up else {names.gate: 2 * size}
-        self._shapes = {name: (rows[name], hidden) for name in rows} | {names.down: (hidden, size)}
+        self._tensors = (InterleavedExperts if names.interleaved else ExpertTensors)(load, spec)
         self._loaded: dict[ExpertShard, ExpertWeights] = {}
-        self._check_every_expert()
+        # A damaged checkpoint is refused at start, not when a lost rank's experts are loaded.
+        self._tensors.check()
 
     @property
     def expert_bytes(self) -> int:
@@ -66,39 +65,15 @@ class MoE:
         for loaded in self._loaded.values():
             self._kernels.experts(out, normed, ids, weights, loaded, scale)
 
-    def _check_every_expert(self) -> None:
-        """A damaged checkpoint is refused at start, not when a lost rank's experts are loaded."""
-        count, check = self._spec.num_experts, self._load.weights.check
-        for name, shape in self._shapes.items():
-            if "{}" in name:
-                for expert in range(count):
-                    check(f"{self._load.prefix}{name.format(expert)}.weight", *shape)
-            else:
-                check(f"{self._load.prefix}{name}.weight", count, *shape)
-
     def _load_shard(self, shard: ExpertShard) -> ExpertWeights:
-        names, size, part = self._spec.names, self._spec.intermediate_size, self._load.tp.partition
-        own, everything = part.of(size), slice(None)
-        up_rows = own if names.up else part.of(size, start=size * part.count)
-        gates = self._read(names.gate, shard, own, everything)
-        ups = self._read(names.up or names.gate, shard, up_rows, everything)
+        tensors, count = self._tensors, len(shard)
         expert_map = torch.full((self._spec.num_experts,), -1, dtype=torch.int32)
-        expert_map[list(shard)] = torch.arange(len(shard), dtype=torch.int32)
+        expert_map[list(shard)] = torch.arange(count, dtype=torch.int32)
         pack = partial(self._kernels.pack, quantized=self._load.quantized)
+        gate_up_bias, down_bias = tensors.biases(shard)
+        gated = partial(pack, gated=True, activation=self._spec.activation)
         return ExpertWeights(
-            pack(map(torch.cat, zip(gates, ups, strict=True)), len(shard), gated=True),
-            pack(self._read(names.down, shard, everything, own), len(shard)),
+            gated(map(tensors.gate_up, shard), count, bias=gate_up_bias),
+            pack(map(tensors.down, shard), count, bias=down_bias),
             self._kernels.to_device(expert_map),
         )
-
-    def _read(
-        self, name: str, shard: ExpertShard, rows: slice, columns: slice
-    ) -> Iterator[torch.Tensor]:
-        matrix, shape = self._load.weights.matrix, self._shapes[name]
-        stacked = "{}" not in name
-        for expert in shard:
-            whole = f"{self._load.prefix}{name.format(expert)}.weight"
-            if stacked:
-                yield matrix(whole, (self._spec.num_experts, *shape), rows, columns, expert)
-            else:
-                yield matrix(whole, shape, rows, columns)

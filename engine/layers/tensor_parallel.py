@@ -57,8 +57,12 @@ class TPRank:
         if not self.is_first:
             kernels.call(residual.zero_)
         yield
+        self.reduce(kernels, residual)
+
+    def reduce(self, kernels: Kernels, buffer: torch.Tensor) -> None:
+        """All-reduces a buffer, in order with the kernels."""
         if self.all_reduce:
-            kernels.call(partial(self.all_reduce, residual))
+            kernels.call(partial(self.all_reduce, buffer))
 
 
 NO_TP = TPRank()

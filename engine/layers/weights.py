@@ -3,10 +3,11 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
 from ..hf_config import HFConfig
+from ..quantization import mxfp4
 from ..quantization.fp8 import SCALES_SUFFIX, BlockSize, read_block_size
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -24,6 +26,11 @@ _FLOAT_TYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+# A multimodal checkpoint's text model has one of these prefixes, and the rest of it is not read.
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_UNUSED = re.compile(
+    r"^(model\.)?(vision_tower|multi_modal_projector|mm_projector)\.|rotary_emb\.inv_freq$"
+)
 _ALL = slice(None)
 _WINDOWS, _WINDOW_BYTES = 16, 4096
 
@@ -33,7 +40,8 @@ class _Extent:
     file: BinaryIO
     start: int
     size: int
-    description: str
+    dtype: str
+    shape: list[int]
 
 
 class Weights:
@@ -41,18 +49,16 @@ class Weights:
 
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self._checkpoint = checkpoint
-        self._blocks = read_block_size(HFConfig(checkpoint.config, checkpoint.name))
-        self._files: dict[str, Any] = {}
+        self._blocks = read_block_size(HFConfig(checkpoint.config, checkpoint.name).merged())
         self._extents: dict[str, _Extent] = {}
         for path in checkpoint.weight_files():
             try:
-                # Mapped pages would count as this process's memory beside their packed copy.
-                file = safe_open(path, framework="pt", backend="pread")
+                # It checks the header. Mapped pages would count as this process's memory.
+                safe_open(path, framework="pt", backend="pread")
                 self._extents.update(_extents(path.open("rb")))
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {_diagnose(path, error)}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+        self._unread = {name for name in self._extents if not _UNUSED.search(name)}
         self.dtype: torch.dtype = (
             self._stored_type(EMBEDDINGS) if dtype == "auto" else getattr(torch, dtype)
         )
@@ -60,7 +66,7 @@ class Weights:
             self.dtype = torch.bfloat16
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._extents
 
     def matrix(
         self,
@@ -81,9 +87,28 @@ class Weights:
             part = _dequantize(part, scales, self._blocks, down, across)
         return part.to(self.dtype).contiguous()
 
-    def vector(self, name: str, size: int) -> torch.Tensor:
-        self.check(name, size)
-        return self._read(name, 0, size).float()
+    def vector(self, name: str, *shape: int) -> torch.Tensor:
+        """A whole small tensor, in fp32."""
+        self.check(name, *shape)
+        return self._read(name, 0, *shape).float()
+
+    def is_mxfp4(self, name: str) -> bool:
+        return name + mxfp4.BLOCKS_SUFFIX in self
+
+    def mxfp4_matrix(self, name: str, outputs: int, inputs: int, index: int) -> torch.Tensor:
+        """One of a stack of matrices that `check_mxfp4` has passed."""
+        shape = outputs, inputs // mxfp4.BLOCK
+        start, width = index * shape[0] * shape[1], mxfp4.BLOCK // 2
+        blocks = self._read(name + mxfp4.BLOCKS_SUFFIX, start * width, *shape, width)
+        scales = self._read(name + mxfp4.SCALES_SUFFIX, start, *shape)
+        return mxfp4.dequantize(blocks, scales).to(self.dtype)
+
+    def check_mxfp4(self, name: str, count: int, outputs: int, inputs: int) -> None:
+        shape = [count, outputs, inputs / mxfp4.BLOCK]
+        for suffix, more in ((mxfp4.BLOCKS_SUFFIX, [mxfp4.BLOCK // 2]), (mxfp4.SCALES_SUFFIX, [])):
+            if (stored := self._extent(name + suffix).dtype) != "U8":
+                self._refuse_quantized(name + suffix, stored)
+            self._check_shape(name + suffix, [*shape, *more])
 
     def check(self, name: str, *shape: int) -> None:
         """Checks a tensor's type and shape, and counts it as used even if it is not read."""
@@ -91,12 +116,7 @@ class Weights:
             if not self._blocks or len(shape) < 2 or name.endswith(SCALES_SUFFIX):
                 self._refuse_quantized(name, "F8_E4M3")
             self.check(name + SCALES_SUFFIX, *self._blocks.scales_shape(shape))
-        if (stored := self._files[name].get_slice(name).get_shape()) != list(shape):
-            raise StartupError(
-                f"{self._checkpoint.name}: {name} has the shape {stored}, "
-                f"but config.json implies {list(shape)}"
-            )
-        self._unread.discard(name)
+        self._check_shape(name, [*shape])
 
     def ignore(self, prefix: str) -> None:
         self._unread = {name for name in self._unread if not name.startswith(prefix)}
@@ -116,7 +136,7 @@ class Weights:
         """
         digests = {}
         for name, extent in self._extents.items():
-            digest = hashlib.sha256(extent.description.encode())
+            digest = hashlib.sha256(f"{extent.dtype} {extent.shape}".encode())
             spare, window = max(extent.size - _WINDOW_BYTES, 0), min(_WINDOW_BYTES, extent.size)
             for index in range(_WINDOWS):
                 start = extent.start + spare * index // (_WINDOWS - 1)
@@ -125,11 +145,21 @@ class Weights:
         everything = json.dumps([self._checkpoint.config_digest(), digests], sort_keys=True)
         return hashlib.sha256(everything.encode()).hexdigest()[:32]
 
-    def _stored_type(self, name: str) -> torch.dtype:
-        if name not in self._files:
+    def _extent(self, name: str) -> _Extent:
+        if name not in self._extents:
             raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
-        stored = self._files[name].get_slice(name).get_dtype()
-        if stored not in _FLOAT_TYPES:
+        return self._extents[name]
+
+    def _check_shape(self, name: str, shape: list[float]) -> None:
+        if (stored := self._extent(name).shape) != shape:
+            raise StartupError(
+                f"{self._checkpoint.name}: {name} has the shape {stored}, "
+                f"but config.json implies {shape}"
+            )
+        self._unread.discard(name)
+
+    def _stored_type(self, name: str) -> torch.dtype:
+        if (stored := self._extent(name).dtype) not in _FLOAT_TYPES:
             self._refuse_quantized(name, stored)
         return _FLOAT_TYPES[stored]
 
@@ -141,7 +171,10 @@ class Weights:
 
     def _read(self, name: str, start: int, *shape: int) -> torch.Tensor:
         """Reads values from index `start` on. safetensors' own slices read the whole tensor."""
-        extent, part = self._extents[name], torch.empty(shape, dtype=self._stored_type(name))
+        extent = self._extents[name]
+        part = torch.empty(
+            shape, dtype=torch.uint8 if extent.dtype == "U8" else self._stored_type(name)
+        )
         rest = part.flatten().view(torch.uint8).numpy().data
         offset = extent.start + start * part.itemsize
         while rest:  # one read gives at most 2 GiB
@@ -166,8 +199,8 @@ def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:
     header.pop("__metadata__", None)
     for name, entry in header.items():
         start, end = entry["data_offsets"]
-        description = f"{entry['dtype']} {entry['shape']}"
-        yield name, _Extent(file, 8 + header_bytes + start, end - start, description)
+        place = 8 + header_bytes + start, end - start
+        yield _TEXT_PREFIX.sub("", name), _Extent(file, *place, entry["dtype"], entry["shape"])
 
 
 def _diagnose(path: Path, error: Exception) -> str:

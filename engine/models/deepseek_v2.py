@@ -27,13 +27,19 @@ def build(
     config: HFConfig, routing: ExpertRouting, *, dense: int, shared: int, interleaved: bool
 ) -> ModelSpec:
     """`dense` and `shared` are the defaults for first_k_dense_replace and n_shared_experts."""
+    mlps = read_mlps(config, routing, dense=dense, shared=shared)
+    return llama.build(config, _read_attention(config, interleaved), mlps)
+
+
+def read_mlps(
+    config: HFConfig, routing: ExpertRouting, *, dense: int, shared: int
+) -> list[MLPSpec | MoESpec]:
     if config.count("moe_layer_freq", 1) != 1:
         config.unsupported("experts in only some of the later layers (moe_layer_freq)")
     moe = _read_moe(config, routing, config.count("n_shared_experts", shared, least=0))
     dense = config.count("first_k_dense_replace", dense, least=0)
     layers = range(config.count("num_hidden_layers"))
-    mlps = [llama.read_mlp(config) if index < dense else moe for index in layers]
-    return llama.build(config, _read_attention(config, interleaved), mlps)
+    return [llama.read_mlp(config) if index < dense else moe for index in layers]
 
 
 def _read_attention(config: HFConfig, interleaved: bool) -> MLASpec:

@@ -8,6 +8,4 @@ ARCHITECTURE = "MistralForCausalLM"
 
 
 def read_spec(config: HFConfig) -> ModelSpec:
-    spec = llama.read_spec(config)
-    config.refuse_window(4096, spec.rope.context_length)
-    return spec
+    return llama.with_windows(config, llama.read_spec(config), 4096)

@@ -5,15 +5,14 @@ from ..spec import ExpertNames, ExpertRouting, ModelSpec, MoESpec
 from . import llama
 
 ARCHITECTURE = "MixtralForCausalLM"
+_EXPERT = "block_sparse_moe.experts.{}."
+NAMES = ExpertNames("block_sparse_moe.gate", _EXPERT + "w1", _EXPERT + "w3", _EXPERT + "w2")
 
 
 def read_spec(config: HFConfig) -> ModelSpec:
-    expert = "block_sparse_moe.experts.{}."
-    names = ExpertNames("block_sparse_moe.gate", expert + "w1", expert + "w3", expert + "w2")
-    attention, moe = llama.read_attention(config), read_moe(config, names)
+    attention, moe = llama.read_attention(config), read_moe(config, NAMES)
     spec = llama.build(config, attention, moe, eps=1e-5, theta=1e6)
-    config.refuse_window(None, spec.rope.context_length)
-    return spec
+    return llama.with_windows(config, spec, None)
 
 
 def read_moe(config: HFConfig, names: ExpertNames) -> MoESpec:

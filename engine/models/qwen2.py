@@ -8,10 +8,11 @@ ARCHITECTURE = "Qwen2ForCausalLM"
 
 
 def read_spec(config: HFConfig) -> ModelSpec:
-    return refuse_window(config, llama.read_spec(config))
+    return with_windows(config, llama.read_spec(config))
 
 
-def refuse_window(config: HFConfig, spec: ModelSpec) -> ModelSpec:
-    if config.flag("use_sliding_window"):
-        config.refuse_window(4096, spec.rope.context_length)
-    return spec
+def with_windows(config: HFConfig, spec: ModelSpec) -> ModelSpec:
+    if not config.flag("use_sliding_window"):
+        return spec
+    full_layers = config.count("max_window_layers", 28, least=0)
+    return llama.with_windows(config, spec, 4096, lambda index: index >= full_layers)

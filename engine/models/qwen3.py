@@ -11,4 +11,4 @@ ARCHITECTURE = "Qwen3ForCausalLM"
 
 def read_spec(config: HFConfig) -> ModelSpec:
     attention = replace(llama.read_attention(config, default_head_dim=128), qk_norm=True)
-    return qwen2.refuse_window(config, llama.build(config, attention, llama.read_mlp(config)))
+    return qwen2.with_windows(config, llama.build(config, attention, llama.read_mlp(config)))

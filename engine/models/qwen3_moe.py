@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..hf_config import HFConfig
 from ..spec import ExpertRouting, ModelSpec, MoESpec
-from . import llama, qwen2
+from . import llama
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"
 
@@ -22,4 +22,5 @@ def read_spec(config: HFConfig) -> ModelSpec:
         llama.read_mlp(config) if index in dense or (index + 1) % step else moe
         for index in range(config.count("num_hidden_layers"))
     ]
-    return qwen2.refuse_window(config, llama.build(config, attention, mlps))
+    spec = llama.build(config, attention, mlps)
+    return llama.with_windows(config, spec, 4096) if config.flag("use_sliding_window") else spec

@@ -2,6 +2,7 @@
 
 A family is a module in this folder that is named for its `model_type`, and has:
 - `ARCHITECTURE`, the class name that config.json lists under `architectures`;
+- `MULTIMODAL = True`, if its text model is described under `text_config`;
 - `read_spec(config: HFConfig) -> ModelSpec`. A missing key that changes the arithmetic gets
   transformers' default. A missing or wrong size is refused, at the latest by a tensor's shape.
 """
@@ -42,13 +43,16 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     declared = config.get("architectures") or (family.ARCHITECTURE if family else model_type)
     declared = declared[0] if isinstance(declared, list) else declared
     if family is None or declared != family.ARCHITECTURE:
-        supported = ", ".join(each.ARCHITECTURE for each in families().values())
+        supported = ", ".join(f"{name} ({each.ARCHITECTURE})" for name, each in families().items())
         raise StartupError(
             f"{checkpoint.name} is a {declared} (model_type {model_type}); "
-            f"the supported architectures are {supported}"
+            f"the supported model types are {supported}"
         )
+    config = config.merged() if getattr(family, "MULTIMODAL", False) else config
     _refuse_unimplemented(config)
     spec: ModelSpec = family.read_spec(config)
+    if "sliding_attention" in config.sequence("layer_types") and not spec.windows:
+        config.unsupported(f"sliding window attention in a {model_type} model (layer_types)")
     if any(moe.top_k > moe.num_experts for moe in spec.moe_layers):
         config.invalid("num_experts_per_tok exceeds the number of experts")
     return spec
@@ -56,12 +60,13 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
 
 def _refuse_unimplemented(config: HFConfig) -> None:
     read_block_size(config)
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+    # Gemma has `hidden_activation`, and some of its configs a stale `hidden_act` beside that.
+    if config.get("hidden_act", "silu") not in ("silu", "swish") and not config.get(
+        "hidden_activation"
+    ):
         config.unsupported(f"the activation '{config.get('hidden_act')}' (hidden_act)")
     for kind in config.sequence("layer_types"):
-        if kind == "sliding_attention":
-            config.unsupported("sliding window attention (sliding_attention in layer_types)")
-        if kind != "full_attention":
+        if kind not in ("full_attention", "sliding_attention"):
             config.unsupported(f"layers of type '{kind}' (layer_types)")
     if not config.get("is_causal", True):
         config.unsupported("bidirectional attention (is_causal)")

@@ -1,31 +1,54 @@
 """Rotary position frequencies: plain, linear, Llama 3 and YaRN."""
 
+import logging
 import math
+from functools import cache
+from typing import Any
 
 from ..hf_config import HFConfig
 from ..spec import RopeSpec
 
+log = logging.getLogger(__name__)
+
+# The keys that any rope's settings may have, and those of each type.
+_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"}
+_KEYS |= {"original_max_position_embeddings", "max_position_embeddings"}
+_YARN_KEYS = {"factor", "beta_fast", "beta_slow", "truncate", "extrapolation_factor"}
+_YARN_KEYS |= {"mscale", "mscale_all_dim", "attention_factor", "attn_factor"}
+_OWN_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": _YARN_KEYS,
+}
+
+
+def rope_settings(config: HFConfig) -> HFConfig:
+    return HFConfig(config.values | _rope_keys(config), config.model)
+
+
+def read_rotary_factor(config: HFConfig, default: float) -> float:
+    return rope_settings(config).number("partial_rotary_factor", default)
+
 
 def read_rope(config: HFConfig, head_dim: int, default_theta: float) -> RopeSpec:
+    """`head_dim` counts only the values that are rotated."""
     if head_dim % 2:
         config.invalid("head_dim must be even")
-    # transformers 5 writes rope_parameters; 4 wrote rope_scaling beside rope_theta.
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(scaling, dict) or any(isinstance(item, dict) for item in scaling.values()):
-        config.unsupported("rope settings for each kind of layer")
-    settings = HFConfig(
-        {**config.values, **_given(config.get("rope_parameters")), **scaling}, config.model
-    )
-    if settings.get("partial_rotary_factor", 1) != 1:
-        config.unsupported("partial rotary embeddings (partial_rotary_factor)")
+    settings, scaling = rope_settings(config), config.get("rope_scaling") or _rope_keys(config)
     for key in ("rope_interleaved", "mrope_section"):
         if settings.get(key):
             config.unsupported(key)
+    kind = str(scaling.get("rope_type") or scaling.get("type") or "default")
+    if kind in _OWN_KEYS:
+        for key in sorted(_rope_keys(config).keys() - _KEYS - _OWN_KEYS[kind]):
+            if settings.get(key) is not None:
+                _warn_once(f"{config.model}: config.json: a {kind} rope's '{key}' is ignored")
 
     theta = settings.number("rope_theta", default_theta)
     context = config.count("max_position_embeddings")
     plain = [theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
-    match scaling.get("rope_type") or scaling.get("type") or "default":
+    match kind:
         case "default":
             return RopeSpec(tuple(plain), 1.0, context)
         case "linear":
@@ -40,8 +63,19 @@ def read_rope(config: HFConfig, head_dim: int, default_theta: float) -> RopeSpec
             config.unsupported(f"rope scaling of type '{other}'")
 
 
-def _given(values: object) -> dict[str, object]:
-    return values if isinstance(values, dict) else {}
+def _rope_keys(config: HFConfig) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; 4 wrote rope_scaling beside rope_theta."""
+    merged: dict[str, Any] = {}
+    for given in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+        if not isinstance(given, dict) or any(isinstance(item, dict) for item in given.values()):
+            config.unsupported("rope settings for each kind of layer")
+        merged |= given
+    return merged
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _stretch(plain: list[float], shares: list[float], factor: float) -> tuple[float, ...]:
@@ -75,10 +109,14 @@ def _yarn(settings: HFConfig, plain: list[float], theta: float, context: int) ->
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     shares = [(index - first) / ((last - first) or 1e-3) for index in range(len(plain))]
 
+    if settings.get("extrapolation_factor", 1) != 1:
+        settings.unsupported("an extrapolation_factor other than 1")
+
     magnitude = growth(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         magnitude = growth(settings.number("mscale")) / growth(settings.number("mscale_all_dim"))
     magnitude = settings.number("attention_factor", magnitude)
+    magnitude *= settings.number("attn_factor", 1)  # vLLM applies it, though transformers does not
     mla_scale = (
         growth(settings.number("mscale_all_dim")) ** 2 if settings.get("mscale_all_dim") else 1.0
     )

@@ -17,15 +17,21 @@ class BlockSize:
 
 
 def read_block_size(config: HFConfig) -> BlockSize | None:
-    """Returns None for an unquantized checkpoint, and refuses any other quantization."""
+    """Returns None for a checkpoint that is not FP8. Refuses a quantization that is not read."""
     blocks = None
     for key in ("quantization_config", "quantization", "compression_config"):
         if not (values := config.get(key)):
             continue
         method = values.get("quant_method") if isinstance(values, dict) else None
+        if (
+            key == "quantization_config"
+            and method == "mxfp4"
+            and config.get("model_type") == "gpt_oss"
+        ):
+            continue  # its tensors' names say which are quantized
         if key != "quantization_config" or method != "fp8":
             config.unsupported(f"a quantized checkpoint ({key}{f': {method}' if method else ''})")
-        if (kind := values.get("fmt") or "e4m3") != "e4m3":
+        if (kind := values.get("fmt") or "e4m3") not in ("e4m3", "float8_e4m3fn"):
             config.unsupported(f"FP8 in the format {kind}")
         if (size := values.get("weight_block_size")) is None:
             config.unsupported("FP8 with no weight_block_size")

@@ -118,6 +118,7 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
+        self.size: int = inner.get_vocab_size()
         added = inner.get_added_tokens_decoder()
         self._added = {id_: token.content for id_, token in added.items()}
         self.added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
@@ -139,7 +140,14 @@ class Tokenizer:
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
         path = checkpoint.folder / "tokenizer.json"
         if not path.is_file():
-            raise StartupError(f"{checkpoint.name} has no tokenizer.json")
+            advice = ""
+            if "istral" in str(checkpoint.config.get("model_type")):
+                advice = (
+                    ", and Mistral's tekken.json is not read. Put this model's tokenizer.json, "
+                    "tokenizer_config.json and chat template, from a release of it for "
+                    "transformers, in a folder with its weights, and serve that folder"
+                )
+            raise StartupError(f"{checkpoint.name} has no tokenizer.json{advice}")
         try:
             return cls(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
         except Exception as error:  # the library raises nothing more specific

@@ -25,6 +25,10 @@ SIZES = {"intermediate_size": 108, "moe_intermediate_size": 24}
         ("granitemoe", 2, "cpu", True),  # a partition ends inside an FP8 block
         ("deepseek_v2, groups, biases", 2, "cpu", False),
         ("deepseek_v3", 3, "cpu", True),
+        ("gemma3_text", 2, "cpu", False),
+        ("gpt_oss", 2, "cpu", False),
+        ("minimax_m2", 6, "cpu", False),  # its norms span the ranks
+        ("glm4_moe", 2, "reference", False),
     ],
 )
 def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):

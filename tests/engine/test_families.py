@@ -1,11 +1,13 @@
 """Every family against transformers, and the checkpoints that must be refused."""
 
 import json
+import math
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.checkpoints import (
     DEEPSEEK,
@@ -20,6 +22,7 @@ from warmturn.common.checkpoint import Checkpoint
 from warmturn.common.errors import StartupError
 from warmturn.engine.models.registry import read_spec
 from warmturn.engine.scheduler.request import Failed
+from warmturn.router.text.tokenizer import Tokenizer
 
 
 def rope(kind, **settings):
@@ -35,6 +38,22 @@ MULTIPLIERS = {
     "residual_multiplier": 0.4,
     "logits_scaling": 2.0,
 }
+WINDOWED = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 10, "sliding_window": 24}
+GEMMA |= {"num_hidden_layers": 3, "sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
+GEMMA |= {"rope_theta": 5000.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+GPT_OSS = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 5, "num_experts_per_tok": 3}
+GLM = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "head_dim": 16}
+MINISTRAL = {"head_dim": 16} | rope(
+    "yarn", factor=64.0, original_max_position_embeddings=32, llama_4_scaling_beta=0.3
+)
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+TOWER |= {"image_size": 28, "patch_size": 14}
 CASES = {
     "llama": ("llama", {}),
     "llama, tied, fp32": ("llama", {"tie_word_embeddings": True, "dtype": torch.float32}),
@@ -59,7 +78,28 @@ CASES = {
     ),
     "yarn, attention factor": ("qwen2", rope("yarn", attention_factor=0.8, **STRETCH)),
     "mistral, sharded": ("mistral", {"sliding_window": None, "head_dim": 32, "shard": "60KB"}),
+    "mistral, windowed": ("mistral", {"sliding_window": 24}),
     "qwen2": ("qwen2", {}),
+    "qwen2, windowed": ("qwen2", WINDOWED),
+    "qwen3, windowed": ("qwen3", WINDOWED | {"head_dim": 16, "max_window_layers": 0}),
+    "mixtral, windowed": ("mixtral", {"num_local_experts": 3, "sliding_window": 24}),
+    "qwen3_moe, windowed": ("qwen3_moe", QWEN_MOE | WINDOWED),
+    "gemma3_text": ("gemma3_text", GEMMA),
+    "gemma3": ("gemma3", {"text_config": GEMMA, "vision_config": TOWER, "mm_tokens_per_image": 4}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "glm4_moe": ("glm4_moe", GLM | {"attention_bias": True, "routed_scaling_factor": 2.5}),
+    "glm4_moe, qk norm": ("glm4_moe", GLM | {"use_qk_norm": True, "partial_rotary_factor": 0.25}),
+    "minimax_m2": ("minimax_m2", GPT_OSS | {"rotary_dim": 8, "sliding_window": None}),
+    "ministral3": ("ministral3", MINISTRAL),
+    "mistral3": (
+        "mistral3",
+        {"text_config": {"model_type": "mistral", "sliding_window": None}, "vision_config": TOWER}
+        | {"tie_word_embeddings": False},
+    ),
+    "mistral3, with ministral3": (
+        "mistral3",
+        {"text_config": MINISTRAL | {"model_type": "ministral3"}, "vision_config": TOWER},
+    ),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "granite": ("granite", MULTIPLIERS | {"tie_word_embeddings": True}),
     "granite, biases, untied": (
@@ -133,6 +173,74 @@ def test_rope_settings_as_transformers_4_wrote_them(tmp_path):
     assert_matches_transformers(folder, "cpu")
 
 
+def test_gemmas_ropes_as_transformers_4_wrote_them(tmp_path):
+    folder = write_random(tmp_path, "gemma3_text", **GEMMA)
+    edit_json(folder / "config.json", rope_parameters=None, layer_types=None, **GEMMA)
+    assert_matches_transformers(folder, "cpu")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_kimi_is_deepseek_under_its_own_names(tmp_path, nested):
+    plain = write_random(tmp_path / "plain", "deepseek_v3", **DEEPSEEK)
+    edit_json(
+        (kimi := shutil.copytree(plain, tmp_path / "kimi")) / "config.json", model_type="kimi_k2"
+    )
+    if nested:
+        text = json.loads((kimi / "config.json").read_text())
+        outer = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
+        (kimi / "config.json").write_text(json.dumps(outer | {"text_config": text}))
+        tensors = {
+            f"language_model.{k}": v for k, v in load_file(kimi / "model.safetensors").items()
+        }
+        save_file(
+            tensors | {"mm_projector.pre_norm.bias": torch.zeros(2)}, kimi / "model.safetensors"
+        )
+    assert_matches_transformers(kimi, "cpu", as_in=plain)
+
+
+def test_gpt_oss_in_mxfp4_equals_its_values_as_transformers_unpacks_them(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 64}
+    plain = write_random(tmp_path / "plain", "gpt_oss", **GPT_OSS, **sizes)
+    packed, tensors = (
+        shutil.copytree(plain, tmp_path / "packed"),
+        load_file(plain / "model.safetensors"),
+    )
+    stored, generator = dict(tensors), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, inputs, outputs = stored.pop(name).shape
+        shape = count, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(120, 124, shape, generator=generator, dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        tensors[name] = convert_moe_packed_tensors(blocks, scales)
+    save_file(tensors, plain / "model.safetensors")
+    save_file(stored, packed / "model.safetensors")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_matches_transformers(packed, "cpu", as_in=plain)
+
+
+def test_yarns_attn_factor_is_applied_as_vllm_does(tmp_path):
+    product = 0.8782 * (1 + 0.1 * math.log(STRETCH["factor"]))
+    plain = write_random(tmp_path / "plain", **rope("yarn", attention_factor=product, **STRETCH))
+    folder = shutil.copytree(plain, tmp_path / "other")
+    edit_json(folder / "config.json", **rope("yarn", attn_factor=0.8782, **STRETCH))
+    assert_matches_transformers(folder, "cpu", as_in=plain)
+
+
+def test_a_rope_key_that_is_not_used_gets_a_warning(tmp_path, caplog):
+    config = SHAPE | {"model_type": "llama"}
+    read_spec(Checkpoint("model", tmp_path, False, config | LLAMA3))
+    assert caplog.text == ""
+    read_spec(Checkpoint("model", tmp_path, False, config | rope("linear", factor=2.0, alpha=3)))
+    assert "a linear rope's 'alpha' is ignored" in caplog.text
+
+
+def test_a_checkpoint_with_only_tekken_json_is_told_what_to_fetch(tmp_path):
+    (tmp_path / "tekken.json").write_text("{}")
+    with pytest.raises(StartupError, match=r"tekken\.json is not read.*tokenizer\.json"):
+        Tokenizer.load(Checkpoint("model", tmp_path, False, {"model_type": "mistral"}))
+
+
 def test_a_stored_head_wins_over_a_claim_of_tied_embeddings(tmp_path):
     edit_json(write_random(tmp_path) / "config.json", tie_word_embeddings=True)
     assert_matches_transformers(tmp_path, "cpu")
@@ -183,17 +291,15 @@ def test_deepseek_variants_that_are_not_implemented_are_refused(tmp_path, family
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["MixtralForTokenClassification"]}, "MixtralForTokenClassification"),
-        ({"sliding_window": 128}, "sliding window"),
+        ({"sliding_window": "wide"}, "sliding_window must be"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
         (
-            {
-                "model_type": "qwen2",
-                "architectures": None,
-                "use_sliding_window": True,
-                "sliding_window": 64,
-            },
-            "sliding window",
+            {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 9},
+            "only some",
         ),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantized.*mxfp4"),
+        (rope("default", llama_4_scaling_beta=0.1), "llama_4_scaling_beta"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
         ({"hidden_act": "gelu"}, "gelu"),
         (rope("dynamic", factor=2.0), "dynamic"),

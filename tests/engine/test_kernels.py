@@ -261,8 +261,9 @@ def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
         compare(cpu, attend)
 
 
+@pytest.mark.parametrize("window", [None, 1, 23, 256, 300])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 1), (9, 3), (20, 1)])
-def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads, kv_heads):
+def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads, kv_heads, window):
     """Sequence 0 is alone. The rest share one segment of 256 tokens, and the last three two."""
     dim, length, angles = 24, 800, torch.rand(12)
     tables = torch.randperm(5 * pages_for(length)).int().view(5, -1)
@@ -270,11 +271,13 @@ def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads,
     tables[0, 0] = tables[1, 0]
     cache = torch.randn(tables.numel(), 1, kv_heads, 2, PAGE_TOKENS * dim).half()
     queries = torch.randn(5, length, (heads + 2 * kv_heads) * dim) * 3
+    sinks = 5 * torch.randn(heads) if window == 23 else None
 
     def attend(kernels, spans):
         qkv = torch.cat([own[slice(*span)] for own, span in zip(queries, spans, strict=True)])
         out = torch.empty(len(qkv), heads * dim)
-        run(kernels, "paged_attention", out, qkv, make_batch(spans, tables, cache, angles), 0, 0.3)
+        batch = make_batch(spans, tables, cache, angles)
+        run(kernels, "paged_attention", out, qkv, batch, 0, 0.3, window=window, sinks=sinks)
         return out
 
     starts = [0, 230, 480, 480, 740]
@@ -284,6 +287,31 @@ def test_attention_is_the_same_however_segments_are_split_and_shared(cpu, heads,
     for first, count in [(25, 1), (26, 1), (31, 1), (32, 1), (59, 1), (22, 16), (40, 9)]:
         part = attend(cpu, [(start + first, start + first + count) for start in starts])
         assert torch.equal(part.view(5, count, -1), whole[:, first : first + count])
+
+
+@pytest.mark.parametrize("span", [(600, 601), (505, 515), (500, 600)])
+def test_a_window_reads_no_page_before_it(cpu, span):
+    tables, cache = torch.arange(40).int()[None], torch.randn(40, 1, 1, 2, PAGE_TOKENS * 8)
+    tables[0, : (span[0] + 1 - 100) // PAGE_TOKENS] = 2**30
+    batch, qkv = (
+        make_batch([span], tables, cache, torch.rand(4)),
+        torch.randn(span[1] - span[0], 32),
+    )
+
+    def attend(kernels):
+        run(
+            kernels,
+            "paged_attention",
+            out := torch.empty(len(qkv), 16),
+            qkv,
+            batch,
+            0,
+            0.3,
+            window=100,
+        )
+        return out
+
+    compare(cpu, attend)
 
 
 def test_attention_is_the_same_for_sequences_beyond_its_scratch_memory(cpu):

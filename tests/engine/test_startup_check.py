@@ -15,9 +15,10 @@ from warmturn.engine.kernels import backends
 from warmturn.engine.kernels.backends import load_kernels
 from warmturn.engine.kernels.cpu import CpuKernels
 from warmturn.engine.kernels.interface import KernelConfig, Kernels
-from warmturn.engine.spec import ExpertRouting
+from warmturn.engine.spec import ExpertRouting, QueryScaling
 
 DENSE = shape(6, 2, 12, qk_norm=True)
+WIDE = shape(6, 2, 12, wide_qk_norm=True, unrotated_dim=4, query_scaling=QueryScaling(0.5, 64))
 LATENT = shape(
     6, dim=10, rank=22, moe=moe_spec(15, 4, routing=ExpertRouting(True, True, 5, 2, 2.5))
 )
@@ -36,6 +37,9 @@ FAULTS = {
     "embed": (DENSE, 3, slightly_off),
     "rms_norm": (DENSE, 2, slightly_off),
     "linear": (DENSE, 1, slightly_off),
+    "qk_mean_squares": (WIDE, 4, slightly_off),
+    "qk_norm": (WIDE, 3, slightly_off),
+    "scale_queries": (WIDE, 1, lambda positions: positions + 1),
     "rope_and_cache": (DENSE, 2, lambda layer: 0),
     "paged_attention": (
         DENSE,
@@ -79,7 +83,7 @@ def test_any_wrong_kernel_is_named_and_stops_a_backend_that_was_asked_for(monkey
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
 def test_correct_kernels_pass(kv_dtype):
-    for spec in (DENSE, LATENT):
+    for spec in (DENSE, WIDE, LATENT):
         assert load_kernels("cpu", 2, kernel_config(spec, getattr(torch, kv_dtype))).name == "cpu"
 
 

@@ -67,9 +67,9 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     def buffer(columns, kind=dtype):
         return torch.empty(count, columns, dtype=kind)
 
-    def matrix(outputs, inputs, gated=False, bias=None):
+    def matrix(outputs, inputs, gated=False, bias=None, activation="silu"):
         data = torch.empty(2, outputs * (1 + gated), inputs, dtype=dtype)
-        return Matrix(data, outputs, inputs, gated, bias)
+        return Matrix(data, outputs, inputs, gated, bias, activation=activation)
 
     cache = torch.empty(2, *kernels.page_shape(spec), dtype=kv_dtype)
     plan = kernels.plan(spec, cache, rows=count, pages=1, captured=False)
@@ -83,7 +83,9 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     head, intermediate = matrix(spec.vocab_size, hidden_size), buffer(size)
     kernels.embed(residual, positions, head, 1)
     kernels.rms_norm(normed, residual, vector, 1e-5)
-    kernels.linear(intermediate, normed, matrix(size, hidden_size, gated=True))
+    kernels.rms_norm(residual, normed, vector, 1e-5, accumulate=True)
+    activation = spec.layers[0].mlp.activation
+    kernels.linear(intermediate, normed, matrix(size, hidden_size, True, None, activation))
     kernels.linear(residual, intermediate, matrix(hidden_size, size), accumulate=True)
     kernels.linear(buffer(spec.vocab_size, torch.float32), residual, head)
     if isinstance(attention, MLASpec):
@@ -104,16 +106,25 @@ def launch_everything(spec, dtype, kv_dtype, spans):
         qkv = buffer(attention.qkv_size)
         kernels.linear(qkv, normed, matrix(attention.qkv_size, hidden_size, bias=vector))
         kernels.rope_and_cache(qkv, batch, 1, (vector, vector) if attention.qk_norm else None, 0)
-        kernels.paged_attention(
-            buffer(attention.num_heads * dim), qkv, batch, 1, spec.attention.scale
+        queries, keys = (
+            n * attention.head_dim for n in (attention.num_heads, attention.num_kv_heads)
         )
+        if attention.wide_qk_norm:
+            kernels.qk_mean_squares(squares := buffer(2, torch.float32), qkv, queries, keys, 1)
+            kernels.qk_norm(qkv, squares, queries, torch.empty(queries + keys), 0)
+        if attention.query_scaling:
+            kernels.scale_queries(qkv, positions, queries, attention.query_scaling)
+        for window in (None, *spec.windows):
+            options = {"window": window, "sinks": vector if attention.sinks else None}
+            kernels.paged_attention(buffer(queries), qkv, batch, 1, attention.scale, **options)
     for moe in spec.moe_layers:
         choices = buffer(moe.top_k, torch.int32), buffer(moe.top_k, torch.float32)
         bias = vector if moe.routing.sigmoid else None
         kernels.route(*choices, buffer(moe.num_experts, torch.float32), moe.routing, bias)
+        biases = vector if moe.names.interleaved else None
         matrices = (
-            matrix(moe.intermediate_size, hidden_size, gated=True),
-            matrix(hidden_size, moe.intermediate_size),
+            matrix(moe.intermediate_size, hidden_size, True, biases, moe.activation),
+            matrix(hidden_size, moe.intermediate_size, bias=biases),
         )
         expert_weights = ExpertWeights(*matrices, torch.empty(moe.num_experts, dtype=torch.int32))
         kernels.experts(residual, normed, *choices, expert_weights, 1)

@@ -8,12 +8,14 @@ import torch
 from warmturn.engine.kernels.interface import KernelConfig
 from warmturn.engine.spec import (
     AttentionSpec,
+    ExpertNames,
     ExpertRouting,
     LayerSpec,
     MLASpec,
     MLPSpec,
     ModelSpec,
     MoESpec,
+    QueryScaling,
     RopeSpec,
 )
 
@@ -31,13 +33,23 @@ def sized(interpreted, on_gpu):
     return interpreted if INTERPRETED else on_gpu
 
 
-def shape(heads=2, kv_heads=1, dim=64, *, rank=None, sizes=(275, 72, 100), moe=None, **changes):
+def shape(
+    heads=2,
+    kv_heads=1,
+    dim=64,
+    *,
+    rank=None,
+    sizes=(275, 72, 100),
+    moe=None,
+    activation="silu",
+    **changes,
+):
     """Two layers, the second with `moe`. `sizes` are the vocabulary's, hidden and intermediate."""
     scale = 0.7 * dim**-0.5  # not what a library would assume
     attention = AttentionSpec(heads, kv_heads, dim, scale)
     if rank:
         attention = MLASpec(heads, rank, 26, 14, dim, 18, scale, interleaved=False)
-    dense = LayerSpec(replace(attention, **changes), MLPSpec(sizes[2]))
+    dense = LayerSpec(replace(attention, **changes), MLPSpec(sizes[2], activation=activation))
     layers = (dense, dense._replace(mlp=moe or dense.mlp))
     return ModelSpec(*sizes[:2], layers, 1e-5, RopeSpec((), 1.0, 1 << 17), tied_embeddings=False)
 
@@ -57,6 +69,35 @@ PUBLISHED = {
     "granite-3.1-1b-a400m": shape(16, 8, 64, sizes=(49155, 1024, 512), moe=moe_spec(32, 8, 512)),
     "Qwen3-30B-A3B": shape(
         32, 4, 128, sizes=(151936, 2048, 6144), moe=moe_spec(128, 8, 768), qk_norm=True
+    ),
+    "gpt-oss-20b": shape(
+        64,
+        8,
+        64,
+        sizes=(201088, 2880, 2880),
+        moe=replace(
+            moe_spec(32, 4, 2880), names=ExpertNames(interleaved=True), activation="clamped_swiglu"
+        ),
+        window=128,
+        sinks=True,
+    ),
+    "gemma-3-1b": replace(
+        shape(
+            4, 1, 256, sizes=(262144, 1152, 6912), activation="gelu_tanh", window=512, qk_norm=True
+        ),
+        post_norms=True,
+    ),
+    "MiniMax-M2": shape(
+        48,
+        8,
+        128,
+        sizes=(200064, 3072, 1536),
+        moe=moe_spec(256, 8, 1536, ExpertRouting(True, True)),
+        wide_qk_norm=True,
+        unrotated_dim=64,
+    ),
+    "Ministral-3-3B": shape(
+        32, 8, 128, sizes=(131072, 3072, 9216), query_scaling=QueryScaling(0.1, 16384)
     ),
     "DeepSeek-V3": shape(
         128,

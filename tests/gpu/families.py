@@ -45,7 +45,19 @@ _SETTINGS = {
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 26},
 }
-FAMILIES = list(families())
+_WINDOW = {"sliding_window": 9}
+_SETTINGS |= {
+    "gemma3_text": _WINDOW | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 50},
+    "glm4_moe": _DEEPSEEK | {"use_qk_norm": True},
+    "gpt_oss": _WINDOW | {"num_local_experts": 5},
+    "minimax_m2": {"num_local_experts": 9, "rotary_dim": 24},
+    "ministral3": {
+        "rope_parameters": {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
+    },
+}
+# These only give other names to another family.
+_ALIASES = {"gemma3", "kimi_k2", "kimi_k25", "mistral3"}
+FAMILIES = [family for family in families() if family not in _ALIASES]
 
 
 def tiny_spec(family):
@@ -72,13 +84,13 @@ class _MadeUpWeights:
         values = _noise(f"{name} {index}", shape[-2:]) * shape[-1] ** -0.5
         return values[rows, columns].to(self.dtype).contiguous()
 
-    def vector(self, name, size):
-        return ("norm" in name) + 0.3 * _noise(name, (size,))
+    def vector(self, name, *shape):
+        return ("norm" in name) + 0.3 * _noise(name, shape)
 
     def check(self, *tensor):
         pass
 
-    ignore = check_all_read = check
+    ignore = check_all_read = is_mxfp4 = check
 
 
 def _noise(name, shape):

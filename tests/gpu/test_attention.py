@@ -1,6 +1,7 @@
 """Writing the cache and attending over it, against the reference."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -26,7 +27,12 @@ STEPS = {
 }
 # Shapes that FlashInfer has too, and those that only Triton has.
 WIDE = [shape(1, 1, 256), shape(7, 1, 128), shape(40, 1, 64), shape(sized(32, 128), rank=512)]
-ODD = [shape(1, 1, 2), shape(4, 4, 24, qk_norm=True), shape(10, 2, 80), shape(5, dim=10, rank=22)]
+ODD = [
+    shape(1, 1, 2),
+    shape(4, 4, 24, qk_norm=True),
+    shape(10, 2, 80, unrotated_dim=52),
+    shape(5, dim=10, rank=22),
+]
 SHORT = [*decodes(70, 3), range(14, 19)]
 
 
@@ -51,6 +57,16 @@ def check(make, config, spans, padding=0, probes=(paging.store, paging.attend)):
 @pytest.mark.parametrize("kind", COMMON)
 def test_every_kind_of_step(either_kernels, kind, step, dtype):
     check(either_kernels, kernel_config(COMMON[kind], dtype), *STEPS[step], probes=[paging.attend])
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("window", [None, 1, 100])
+def test_windows_and_sinks_in_every_kind_of_step(triton_kernels, window, step):
+    config, probes = (
+        kernel_config(shape(6, 2, 64, sinks=window != 1)),
+        [partial(paging.attend, window=window)],
+    )
+    check(triton_kernels, config, *STEPS[step], probes=probes)
 
 
 @pytest.mark.parametrize("spec", WIDE, ids=describe)

@@ -31,9 +31,10 @@ def all_logits(family, kernels, dtype, kv_dtype):
         positions, tables = torch.tensor(rows).int().T.contiguous()
         plan = kernels.plan(spec, cache, rows=len(rows), pages=len(pages), captured=decoding)
         plan.update(positions, tables, pages)
-        angles = positions[:, None] * torch.tensor(spec.rope.frequencies)
-        ids, rotation = (positions * 37 + tables) % 275, torch.cat((angles.cos(), angles.sin()), 1)
-        batch = Batch(*map(to_device, (ids, positions, tables, pages, rotation)), cache, plan)
+        angles = (positions[:, None] * torch.tensor(rope.frequencies) for rope in spec.ropes)
+        rotation, *others = (to_device(torch.cat((a.cos(), a.sin()), 1)) for a in angles)
+        own = map(to_device, ((positions * 37 + tables) % 275, positions, tables, pages))
+        batch = Batch(*own, rotation, cache, plan, *others)
         x = Activations.allocate(spec, len(rows), kernels.dtype, kernels.device)
         model.forward(x, batch, kv_only=False)
         model.logits(logits := x.residual.new_empty(len(rows), spec.vocab_size), x.residual)
@@ -51,8 +52,9 @@ def test_logits_in_fp32(triton_kernels, family):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_in_16_bits(either_kernels, family, dtype):
-    spec = tiny_spec(family)
+def test_logits_in_16_bits(either_kernels, triton_kernels, family, dtype):
+    if (spec := tiny_spec(family)).windows:  # as a worker falls back from FlashInfer
+        either_kernels = triton_kernels
     actual = all_logits(family, either_kernels(kernel_config(spec, dtype)), dtype, dtype)
     expected = all_logits(family, ReferenceKernels(1), dtype, dtype)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)

@@ -78,6 +78,8 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
         noise = torch.randn(weight.shape, generator=generator)
         # Large enough for attention to be sharp, and for every norm and bias to matter.
         weight.data = 1 + 0.3 * noise if "norm" in name else 0.15 * noise
+        if name.endswith(("sinks", "gate_up_proj_bias")):  # so that gpt-oss's clamps are reached
+            weight.data = 4 * noise
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
@@ -132,7 +134,13 @@ def edit_json(path, **changes):
 
 def oracle(model):
     """The model in transformers, in fp32."""
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    is_multimodal = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(model, dtype=torch.float32).eval()
 
 
 @torch.no_grad()
@@ -142,6 +150,10 @@ def oracle_logprobs(model, tokens):
 
 
 def _new_model(family, settings):
+    if "text_config" in settings:
+        text = {"text_config": SHAPE | settings["text_config"]}
+        config = transformers.AutoConfig.for_model(family, **(settings | text))
+        return transformers.AutoModelForImageTextToText.from_config(config)
     config = transformers.AutoConfig.for_model(family, **(SHAPE | settings))
     return transformers.AutoModelForCausalLM.from_config(config)
 

@@ -56,7 +56,7 @@ def fit(
     check(checkpoint.name, spec, settings, max_model_len, max(ranks))
     spec, ranks = spec.shard(settings.tp), [*ranks] * settings.tp
     context = spec.rope.context_length
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    stored = checkpoint.text_config.get("dtype") or checkpoint.text_config.get("torch_dtype")
     workers = len(ranks)
     experts = sum(math.ceil(spec.num_experts / size) for size in ranks) / workers
     parameters = spec.dense_parameters + int(experts * spec.expert_parameters)

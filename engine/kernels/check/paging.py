@@ -7,6 +7,7 @@ would move the attention's result by more than a correct kernel does.
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -60,10 +61,12 @@ def store(trial: Trial, paged: PagedBatch) -> None:
     if isinstance(attention, MLASpec):
         what = "store_latent"
         sizes = (attention.num_heads * attention.rotary_dim, attention.kv_cache.head_dim)
+        columns = sizes[0]
         norms = (trial.random_fp32(attention.kv_lora_rank),) * 2
     else:
         what, sizes = "rope_and_cache", (attention.qkv_size, 0)
-        norms = (trial.random_fp32(attention.rotary_dim), trial.random_fp32(attention.rotary_dim))
+        columns = attention.num_heads * attention.head_dim
+        norms = (trial.random_fp32(attention.head_dim), trial.random_fp32(attention.head_dim))
     inputs, caches = [trial.random(paged.rows, columns) for columns in sizes], []
 
     def compute(kernels: Kernels) -> torch.Tensor:
@@ -79,7 +82,7 @@ def store(trial: Trial, paged: PagedBatch) -> None:
 
         kernels.record(call)()
         caches.append(torch.stack(_by_token(kernels, spec, batch.cache.float())))
-        return queries[: paged.live, : attention.num_heads * attention.rotary_dim]
+        return queries[: paged.live, :columns]
 
     trial.compare(what, compute)
     (actual, expected), stored = caches, torch.finfo(trial.config.kv_dtype)
@@ -87,13 +90,15 @@ def store(trial: Trial, paged: PagedBatch) -> None:
     agree(f"the KV from {what}", actual, expected, last_place + 1e-4)
 
 
-def attend(trial: Trial, paged: PagedBatch) -> None:
+def attend(trial: Trial, paged: PagedBatch, window: int | None = None) -> None:
     attention, latent = paged.spec.attention, paged.spec.attention.kv_cache.latent
-    dim, columns = attention.rotary_dim, attention.num_heads * attention.rotary_dim
+    options: dict[str, Any] = {}
     if isinstance(attention, MLASpec):
-        dim = attention.kv_lora_rank
+        dim, columns = attention.kv_lora_rank, attention.num_heads * attention.rotary_dim
     else:
-        columns = attention.qkv_size
+        dim, columns = attention.head_dim, attention.qkv_size
+        sinks = 2 + 2 * trial.random_fp32(attention.num_heads) if attention.sinks else None
+        options = {"window": window, "sinks": sinks}
     # Scores spread by about 2, so that every token counts, but not equally.
     spread = 2 / (attention.scale * dim**0.5)
     first = trial.random(paged.rows, attention.num_heads * dim) * (spread if latent else 1)
@@ -104,7 +109,7 @@ def attend(trial: Trial, paged: PagedBatch) -> None:
         batch = paged.batch(kernels)
         out, queries = (copy_for(kernels, x[: len(batch.positions)]) for x in (first, second))
         call = kernels.mla_attention if latent else kernels.paged_attention
-        kernels.record(lambda: call(out, queries, batch, _LAYER, attention.scale))()
+        kernels.record(lambda: call(out, queries, batch, _LAYER, attention.scale, **options))()
         return out[: paged.live]
 
     trial.compare("mla_attention" if latent else "paged_attention", compute)

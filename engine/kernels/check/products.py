@@ -2,7 +2,7 @@
 
 import torch
 
-from ...spec import MoESpec
+from ...spec import Activation, AttentionSpec, MoESpec, QueryScaling
 from ..interface import ExpertWeights, Kernels
 from .trial import Trial, copy_for
 
@@ -35,6 +35,50 @@ def norm(trial: Trial, hidden_size: int, *, fp32_input: bool, fp32_output: bool)
     trial.compare(f"rms_norm of size {hidden_size}", compute, fp32=fp32_output)
 
 
+def post_norm(trial: Trial, hidden_size: int) -> None:
+    x, start = trial.random(3, hidden_size), trial.random_fp32(3, hidden_size)
+    weight = trial.random_fp32(hidden_size)
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        out, source = start.clone(), copy_for(kernels, x)
+        kernels.record(lambda: kernels.rms_norm(out, source, weight, 0.25, accumulate=True))()
+        return out
+
+    trial.compare("rms_norm that accumulates", compute, fp32=True)
+
+
+def wide_qk_norm(trial: Trial, attention: AttentionSpec) -> None:
+    queries, keys = (n * attention.head_dim for n in (attention.num_heads, attention.num_kv_heads))
+    x, weight = trial.random(3, attention.qkv_size), trial.random_fp32(queries + keys)
+    x[:, :queries] *= 2
+    given = trial.random_fp32(3, 2).abs()
+
+    def squares(kernels: Kernels) -> torch.Tensor:
+        out, qkv = given.clone(), copy_for(kernels, x)
+        kernels.record(lambda: kernels.qk_mean_squares(out, qkv, queries, keys, 0.5))()
+        return out
+
+    def normed(kernels: Kernels) -> torch.Tensor:
+        qkv = copy_for(kernels, x)
+        kernels.record(lambda: kernels.qk_norm(qkv, given, queries, weight, 0.25))()
+        return qkv
+
+    trial.compare("qk_mean_squares", squares, fp32=True)
+    trial.compare("qk_norm", normed)
+
+
+def scale_queries(trial: Trial, attention: AttentionSpec, scaling: QueryScaling) -> None:
+    x, queries = trial.random(3, attention.qkv_size), attention.num_heads * attention.head_dim
+    positions = (torch.tensor([1, 2, 9]) * scaling.period - 1).to(x.device, torch.int32)
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        qkv = copy_for(kernels, x)
+        kernels.record(lambda: kernels.scale_queries(qkv, positions, queries, scaling))()
+        return qkv
+
+    trial.compare("scale_queries", compute)
+
+
 def linear(
     trial: Trial,
     rows: tuple[int, ...],
@@ -42,6 +86,7 @@ def linear(
     inputs: int,
     *,
     gated: bool = False,
+    activation: Activation = "silu",
     biased: bool = False,
     fp32: bool = False,
     accumulate: bool = False,
@@ -54,7 +99,7 @@ def linear(
     starts = [(trial.random_fp32 if fp32 else trial.random)(count + 1, outputs) for count in rows]
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        matrix = trial.pack(kernels, weights, gated=gated, bias=bias)
+        matrix = trial.pack(kernels, weights, gated=gated, bias=bias, activation=activation)
         scale = 0.75 if fp32 else 1.0
         outs = [copy_for(kernels, start) for start in starts]
 
@@ -106,6 +151,11 @@ def experts(
     down = trial.weights(count, hidden_size, moe.intermediate_size)
     expert_map = torch.full((moe.num_experts,), -1, dtype=torch.int32, device=device)
     expert_map[list(loaded)] = torch.arange(count, dtype=torch.int32, device=device)
+    # Biases are large enough for some values to be clamped.
+    biases = [
+        4 * trial.random_fp32(*m.shape[:2]) if moe.names.interleaved else None
+        for m in (gate_up, down)
+    ]
     batches = []
     for size in rows:
         # However few experts are loaded, most rows should choose one of them.
@@ -117,8 +167,8 @@ def experts(
     starts = [trial.random_fp32(size + 1, hidden_size) for size in rows]
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        matrices = trial.pack(kernels, gate_up, gated=True), trial.pack(kernels, down)
-        shard = ExpertWeights(*matrices, expert_map)
+        first = trial.pack(kernels, gate_up, gated=True, bias=biases[0], activation=moe.activation)
+        shard = ExpertWeights(first, trial.pack(kernels, down, bias=biases[1]), expert_map)
         outs = [start.clone() for start in starts]
 
         def calls() -> None:

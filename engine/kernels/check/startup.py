@@ -1,6 +1,7 @@
 """The checks that a worker runs on its kernels at start, on the model's own shapes."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from .trial import Trial
 
 # On a CPU, matrices are cut to about this many weights, so that a worker starts quickly.
 _CPU_VALUES = 1 << 17
+_WINDOW = 21  # shorter than the contexts below, whatever the model's is
 _DECODES = [range(99, 100), range(1), range(16, 17)]
 
 
@@ -25,18 +27,19 @@ def check_kernels(kernels: Kernels, config: KernelConfig) -> None:
     steps = [[*_DECODES, range(30, 35), range(3, 70), range(260, 261)]]
     if on_gpu:  # enough decodes and prompt tokens that no context is split
         steps.append([range(5, 6)] * 140 + [range(700)])
-    for spans in steps:
-        paging.store(trial, paged := paging.PagedBatch(trial, spans))
+    batches = [paging.PagedBatch(trial, spans) for spans in steps]
+    for paged in [*batches, paging.PagedBatch(trial, _DECODES, padding=kernels.capturable)]:
+        paging.store(trial, paged)
         paging.attend(trial, paged)
-    paging.store(trial, paged := paging.PagedBatch(trial, _DECODES, padding=kernels.capturable))
-    paging.attend(trial, paged)
+        if config.spec.windows:
+            paging.attend(trial, paged, _WINDOW)
 
 
 def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
     spec = trial.config.spec
     hidden_size, attention, heads = spec.hidden_size, spec.attention, spec.attention.num_heads
 
-    def linear(outputs: int, inputs: int, **options: bool) -> None:
+    def linear(outputs: int, inputs: int, **options: Any) -> None:
         products.linear(trial, rows, _shortened(trial, outputs, inputs), inputs, **options)
 
     products.embed(trial, _shortened(trial, spec.vocab_size, hidden_size), hidden_size)
@@ -44,9 +47,13 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
     products.norm(trial, hidden_size, fp32_input=True, fp32_output=True)
     linear(spec.vocab_size, hidden_size, fp32=True)
     mlps = (mlp.shared if isinstance(mlp, MoESpec) else mlp for _, mlp in spec.layers)
-    for size in sorted({mlp.intermediate_size for mlp in mlps if mlp}):
-        linear(size, hidden_size, gated=True)
-        linear(hidden_size, size, fp32=True, accumulate=True)
+    # With post norms, a sublayer's last projection does not add to the residual stream.
+    last = {} if spec.post_norms else {"fp32": True, "accumulate": True}
+    if spec.post_norms:
+        products.post_norm(trial, hidden_size)
+    for mlp in dict.fromkeys(filter(None, mlps)):
+        linear(mlp.intermediate_size, hidden_size, gated=True, activation=mlp.activation)
+        linear(hidden_size, mlp.intermediate_size, **last)
     if isinstance(attention, MLASpec):
         q_rank, rank, nope = attention.q_lora_rank, attention.kv_lora_rank, attention.nope_dim
         if q_rank:
@@ -59,7 +66,11 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
             products.linear_by_head(trial, rows[-1], min(heads, 3), outputs, inputs)
     else:
         linear(attention.qkv_size, hidden_size, biased=True)
-    linear(hidden_size, attention.buffers()["attended"].columns, fp32=True, accumulate=True)
+        if attention.wide_qk_norm:
+            products.wide_qk_norm(trial, attention)
+        if attention.query_scaling:
+            products.scale_queries(trial, attention, attention.query_scaling)
+    linear(hidden_size, attention.buffers()["attended"].columns, **last)
 
 
 def _check_moe(trial: Trial, moe: MoESpec, on_gpu: bool) -> None:

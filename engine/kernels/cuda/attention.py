@@ -6,7 +6,7 @@ device, each one's context is split among several programs, and their results ar
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,6 +19,7 @@ from ..interface import Batch
 from .tiles import ALL_REGISTERS, LEAST_SIDE, blocks_for, covering, within
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MOST_SPLITS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 
@@ -31,10 +32,12 @@ class Operands:
     queries: torch.Tensor  # [rows, heads, dim]; the rows may be apart
     rotary_queries: torch.Tensor | None  # [rows, heads, rotary], with latents
     cache: torch.Tensor  # [pages, 2, kv_heads, tokens, dim], or [pages, tokens, dim + rotary]
+    window: int | None = None
+    sinks: torch.Tensor | None = None  # [heads]
 
     def __getitem__(self, rows: slice) -> "Operands":
         rotary = None if self.rotary_queries is None else self.rotary_queries[rows]
-        return Operands(self.out[rows], self.queries[rows], rotary, self.cache)
+        return replace(self, out=self.out[rows], queries=self.queries[rows], rotary_queries=rotary)
 
 
 class TritonAttention:
@@ -85,6 +88,8 @@ class TritonAttention:
         _attend[(count, self._kv_heads, splits)](
             *(results, log_sums, own.queries, own.rotary_queries, own.cache, own.cache.stride(0)),
             *(batch.positions[rows], batch.tables[rows], batch.pages, tiles, self._scale),
+            window=own.window,
+            sinks=own.sinks,
             query_stride=own.queries.stride(0),
             BLOCK_M=height,
             num_warps=8 if height * max(self._block_dim, 128) > 8192 else 4,
@@ -110,7 +115,9 @@ class TritonAttention:
         }
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "tables", "pages"])
+@triton.jit(
+    do_not_specialize=["window"], do_not_specialize_on_alignment=["positions", "tables", "pages"]
+)
 def _attend(
     results: tl.tensor,  # [rows, heads, splits, DIM]
     log_sums: tl.tensor,  # [rows, heads, splits]: log2 of each softmax sum; None if unsplit
@@ -123,6 +130,8 @@ def _attend(
     pages: tl.tensor,
     tiles: tl.tensor,
     scale: tl.tensor,
+    window: tl.tensor,
+    sinks: tl.tensor,
     query_stride: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -155,17 +164,27 @@ def _attend(
 
     reach = tl.load(positions + rows, live, -1)
     length = tl.max(reach) + 1
-    stretch = tl.cdiv(length, tl.num_programs(2) * BLOCK_N) * BLOCK_N
-    start = split * stretch
+    least = tl.load(positions + first // GROUP)
+    if window is None:
+        begin = 0
+        # Whole blocks that even the tile's first row sees need no mask.
+        common = (least + 1) // BLOCK_N * BLOCK_N
+    else:
+        begin = tl.maximum(least + 1 - window, 0)
+        common = 0
+    stretch = tl.cdiv(length - begin, tl.num_programs(2) * BLOCK_N) * BLOCK_N
+    start = begin + split * stretch
     stop = tl.minimum(start + stretch, length)
-    # Whole blocks that even the tile's first row sees need no mask.
-    common = (tl.load(positions + first // GROUP) + 1) // BLOCK_N * BLOCK_N
     middle = tl.maximum(start, tl.minimum(common, stop))
     table = pages + tl.load(tables + first // GROUP)
     own = cache + kv_head * _PAGE * DIM
 
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     mass, total = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M, BLOCK_DIM), tl.float32)
+    if sinks is not None:  # a sink counts once, in the first split
+        has_sink = live & (split == 0)
+        peak = tl.where(has_sink, tl.load(sinks + heads, live, 0.0) * _LOG2_E, peak)
+        mass = has_sink.to(tl.float32)
     for masked in tl.static_range(2):
         for block in range(middle if masked else start, stop if masked else middle, BLOCK_N):
             tokens = block + tl.arange(0, BLOCK_N)
@@ -186,7 +205,10 @@ def _attend(
                 values = values.to(asked.dtype)
             scores *= scale
             if masked:
-                scores = tl.where(tokens[None, :] <= reach[:, None], scores, -float("inf"))
+                seen = tokens[None, :] <= reach[:, None]
+                if window is not None:
+                    seen &= tokens[None, :] > reach[:, None] - window
+                scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             kept, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             peak, mass = higher, mass * kept + tl.sum(weights, 1)

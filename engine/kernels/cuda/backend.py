@@ -8,7 +8,7 @@ import torch
 import triton
 
 from ....wire.pages import PAGE_TOKENS
-from ...spec import ModelSpec
+from ...spec import Activation, ModelSpec
 from ..interface import (
     CUDA_LAYOUT,
     LATENT_LAYOUT,
@@ -39,6 +39,9 @@ class CudaKernels(Kernels):
     # These kernels need nothing from the backend. Each module has the launcher beside its kernel.
     embed = staticmethod(row_kernels.embed)
     rms_norm = staticmethod(row_kernels.rms_norm)
+    qk_mean_squares = staticmethod(row_kernels.qk_mean_squares)
+    qk_norm = staticmethod(row_kernels.qk_norm)
+    scale_queries = staticmethod(row_kernels.scale_queries)
     rope_and_cache = staticmethod(row_kernels.rope_and_cache)
     store_latent = staticmethod(row_kernels.store_latent)
     linear = staticmethod(linear_kernels.linear)
@@ -84,6 +87,7 @@ class CudaKernels(Kernels):
         gated: bool = False,
         bias: torch.Tensor | None = None,
         quantized: bool = False,
+        activation: Activation = "silu",
     ) -> Matrix:
         if quantized:
             raise NotImplementedError(f"the {self.name} backend has no int8 kernels")
@@ -93,18 +97,27 @@ class CudaKernels(Kernels):
         for target, source in zip(data, chain([first], rest), strict=True):
             target.copy_(source)
         outputs, inputs = len(first) // (2 if gated else 1), first.shape[1]
-        return Matrix(data, outputs, inputs, gated, None if bias is None else self.to_device(bias))
+        bias = None if bias is None else self.to_device(bias)
+        return Matrix(data, outputs, inputs, gated, bias, activation=activation)
 
     def record(self, calls: Callable[[], None]) -> Program:
         return calls
 
     def paged_attention(
-        self, out: torch.Tensor, qkv: torch.Tensor, batch: Batch, layer: int, scale: float
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        scale: float,
+        *,
+        window: int | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
         if has_rows(out, qkv, batch.positions, batch.tables):
-            heads = (-1, batch.rotation.shape[1])
+            heads, cache = (-1, batch.cache.shape[-1]), batch.cache[:, layer]
             queries = qkv[:, : out.shape[1]].unflatten(1, heads)
-            operands = Operands(out.unflatten(1, heads), queries, None, batch.cache[:, layer])
+            operands = Operands(out.unflatten(1, heads), queries, None, cache, window, sinks)
             self._plan_of(batch, scale).attend(operands, batch)
 
     def mla_attention(

@@ -11,7 +11,17 @@ import triton.language as tl
 
 from ...spec import ExpertRouting
 from ..interface import ExpertWeights
-from .tiles import FEW_ROWS, blocks_for, covering, has_rows, multiply, own_tile, tiling, warps_for
+from .tiles import (
+    FEW_ROWS,
+    blocks_for,
+    covering,
+    gate_of,
+    has_rows,
+    multiply,
+    own_tile,
+    tiling,
+    warps_for,
+)
 
 _BLOCK = 1024
 # A routing key below any real one, and above that of an expert which cannot be chosen.
@@ -43,10 +53,10 @@ def experts(
         (intermediate, x, gate_up, top_k),
         (results, intermediate, down, 1),
     ):
-        sizes = tiling(height, matrix.outputs, matrix.inputs, matrix.gated, x.itemsize)
+        sizes = tiling(height, matrix.outputs, matrix.inputs, gate_of(matrix), x.itemsize)
         sorting = (order, counts, count, pairs_per_row, covering(len(expert_map)))
         grid = (tiles * blocks_for(matrix.outputs, sizes["BLOCK_N"]),)
-        _multiply[grid](target, source, matrix.data, *sorting, **sizes)
+        _multiply[grid](target, source, matrix.data, matrix.bias, *sorting, **sizes)
     constants = (hidden_size, top_k, covering(top_k), _BLOCK)
     _add[(rows, blocks_for(hidden_size, _BLOCK))](
         out, results, topk_ids, topk_weights, expert_map, float(scale), *constants
@@ -93,6 +103,7 @@ def _multiply(
     out: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     count: tl.tensor,
@@ -100,7 +111,7 @@ def _multiply(
     BLOCK_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -115,9 +126,10 @@ def _multiply(
         ranks = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = ranks < tl.load(counts + index)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, live, 0)
-        own = weights + index.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) * INPUTS
-        rows = pairs // PAIRS_PER_ROW
-        result = multiply(x, rows, live, own, None, columns, OUTPUTS, INPUTS, GATED, BLOCK_K)
+        first = index.to(tl.int64) * (2 * OUTPUTS if GATE != "" else OUTPUTS)
+        own, rows = weights + first * INPUTS, pairs // PAIRS_PER_ROW
+        biases = bias if bias is None else bias + first
+        result = multiply(x, rows, live, own, biases, columns, OUTPUTS, INPUTS, GATE, BLOCK_K)
         target = out + pairs.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
         tl.store(target, result, live[:, None] & (columns < OUTPUTS)[None, :])
 

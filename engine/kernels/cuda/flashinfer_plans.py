@@ -48,6 +48,8 @@ class FlashInfer:
         if config.dtype == torch.float32 or not (fp8 or config.kv_dtype == config.dtype):
             return types
         if not isinstance(attention, MLASpec):
+            if config.spec.windows or attention.sinks:
+                return "sliding windows or sinks, as Warmturn calls it"
             size = attention.head_dim
             return None if size in (64, 128, 256) else f"heads of size {size}"
         if (attention.kv_lora_rank, attention.rotary_dim) != (512, 64):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ..interface import Matrix
-from .tiles import FEW_ROWS, blocks_for, gate, has_rows, multiply, own_tile, tiling
+from .tiles import FEW_ROWS, activate, blocks_for, gate_of, has_rows, multiply, own_tile, tiling
 
 _FINISH_BLOCK = 1024
 
@@ -25,12 +25,12 @@ def linear(
     # cuBLAS would round its result to the weights' type, which is too coarse for logits.
     if rows <= FEW_ROWS or (out.dtype != weights.dtype and not accumulate):
         height = FEW_ROWS if rows <= FEW_ROWS else 64
-        sizes = tiling(height, outputs, matrix.inputs, matrix.gated, weights.itemsize)
+        sizes = tiling(height, outputs, matrix.inputs, gate_of(matrix), weights.itemsize)
         tiles = blocks_for(rows, height) * blocks_for(outputs, sizes["BLOCK_N"])
         _linear[(tiles,)](out, x, weights, matrix.bias, rows, scale, accumulate, **sizes)
     elif matrix.gated or matrix.bias is not None or scale != 1 or accumulate:
         product, grid = torch.mm(x, weights.T), (rows, blocks_for(outputs, _FINISH_BLOCK))
-        constants = (accumulate, outputs, matrix.gated, _FINISH_BLOCK)
+        constants = (accumulate, outputs, gate_of(matrix), _FINISH_BLOCK)
         _finish[grid](out, product, matrix.bias, scale, *constants)
     else:
         torch.mm(x, weights.T, out=out)
@@ -58,7 +58,7 @@ def _linear(
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -66,9 +66,7 @@ def _linear(
     tile, columns = own_tile(OUTPUTS, BLOCK_N)
     rows = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     live = rows < count
-    result = scale * multiply(
-        x, rows, live, weights, bias, columns, OUTPUTS, INPUTS, GATED, BLOCK_K
-    )
+    result = scale * multiply(x, rows, live, weights, bias, columns, OUTPUTS, INPUTS, GATE, BLOCK_K)
     target = out + rows.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
     wanted = live[:, None] & (columns < OUTPUTS)[None, :]
     if ACCUMULATE:
@@ -84,17 +82,17 @@ def _finish(
     scale: tl.tensor,
     ACCUMULATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The epilogue of a cuBLAS product, in one pass: bias, gate, scale and residual."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted = columns < OUTPUTS
-    source = product + row * (2 * OUTPUTS if GATED else OUTPUTS)
+    source = product + row * (2 * OUTPUTS if GATE != "" else OUTPUTS)
     result = _biased(source, bias, columns, wanted)
-    if GATED:
-        result = gate(result, _biased(source, bias, OUTPUTS + columns, wanted))
+    if GATE != "":
+        result = activate(result, _biased(source, bias, OUTPUTS + columns, wanted), GATE)
     result *= scale
     target = out + row * OUTPUTS + columns
     if ACCUMULATE:

@@ -1,14 +1,16 @@
-"""Kernels that take one row at a time: embedding, RMS norm, and rope fused with the KV write."""
+"""Kernels that take one row at a time: embedding, RMS norms, and rope fused with the KV write."""
 
 import torch
 import triton
 import triton.language as tl
 
 from ....wire.pages import PAGE_TOKENS
+from ...spec import QueryScaling
 from ..interface import Batch, Matrix
-from .tiles import covering, has_rows, warps_for
+from .tiles import blocks_for, covering, has_rows, warps_for
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
+_BLOCK = 1024
 # These start at any row of a micro-batch, so their alignment must not select a compiled variant.
 _SLICED = ["rotation", "positions", "tables", "pages"]
 
@@ -21,12 +23,19 @@ def embed(out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) ->
     _embed[(rows,)](out, ids, matrix.data, float(scale), size, block, num_warps=warps_for(block))
 
 
-def rms_norm(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+def rms_norm(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    *,
+    accumulate: bool = False,
+) -> None:
     if not has_rows(out, x):
         return
     rows, size = out.shape
     block = covering(size)
-    _norm[(rows,)](out, x, weight, float(eps), size, block, num_warps=warps_for(block))
+    _norm[(rows,)](out, x, weight, float(eps), accumulate, size, block, num_warps=warps_for(block))
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids"])
@@ -50,6 +59,7 @@ def _norm(
     x: tl.tensor,
     weight: tl.tensor,
     eps: tl.tensor,
+    ACCUMULATE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -57,7 +67,88 @@ def _norm(
     values = tl.load(x + row * SIZE + columns, columns < SIZE, 0.0).to(tl.float32)
     weights = tl.load(weight + columns, columns < SIZE, 0.0)
     factor = tl.rsqrt(tl.sum(values * values) / SIZE + eps)
-    tl.store(out + row * SIZE + columns, values * factor * weights, columns < SIZE)
+    result, target = values * factor * weights, out + row * SIZE + columns
+    if ACCUMULATE:
+        result += tl.load(target, columns < SIZE).to(tl.float32)
+    tl.store(target, result, columns < SIZE)
+
+
+def qk_mean_squares(
+    out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
+) -> None:
+    if has_rows(out, qkv):
+        sizes = (qkv.shape[1], queries, keys, covering(max(queries, keys)))
+        _mean_squares[(len(qkv), 2)](out, qkv, float(share), *sizes, num_warps=warps_for(queries))
+
+
+def qk_norm(
+    qkv: torch.Tensor, mean_squares: torch.Tensor, queries: int, weight: torch.Tensor, eps: float
+) -> None:
+    if has_rows(qkv, mean_squares):
+        sizes = (qkv.shape[1], queries, len(weight), _BLOCK)
+        grid = (len(qkv), blocks_for(len(weight), _BLOCK))
+        _qk_norm[grid](qkv, mean_squares, weight, float(eps), *sizes)
+
+
+def scale_queries(
+    qkv: torch.Tensor, positions: torch.Tensor, queries: int, scaling: QueryScaling
+) -> None:
+    if has_rows(qkv, positions):
+        constants = (scaling.period, qkv.shape[1], queries, _BLOCK)
+        grid = (len(qkv), blocks_for(queries, _BLOCK))
+        _scale_queries[grid](qkv, positions, float(scaling.beta), *constants)
+
+
+@triton.jit(do_not_specialize_on_alignment=["out"])
+def _mean_squares(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    share: tl.tensor,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, part, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    size = QUERIES + part * (KEYS - QUERIES)
+    values = tl.load(qkv + row * WIDTH + part * QUERIES + columns, columns < size, 0.0)
+    values = values.to(tl.float32)
+    tl.store(out + 2 * row + part, tl.sum(values * values) / size * share)
+
+
+@triton.jit(do_not_specialize_on_alignment=["mean_squares"])
+def _qk_norm(
+    qkv: tl.tensor,
+    mean_squares: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, source = columns < SIZE, qkv + row * WIDTH + columns
+    squares = tl.load(mean_squares + 2 * row + (columns >= QUERIES).to(tl.int32))
+    factors = tl.rsqrt(squares + eps) * tl.load(weight + columns, real)
+    tl.store(source, tl.load(source, real).to(tl.float32) * factors, real)
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _scale_queries(
+    qkv: tl.tensor,
+    positions: tl.tensor,
+    beta: tl.tensor,
+    PERIOD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, source = columns < QUERIES, qkv + row * WIDTH + columns
+    periods = tl.maximum(tl.load(positions + row), 0) // PERIOD
+    factor = 1 + beta * tl.log(1 + periods.to(tl.float32))
+    tl.store(source, tl.load(source, real).to(tl.float32) * factor, real)
 
 
 def rope_and_cache(
@@ -69,7 +160,7 @@ def rope_and_cache(
 ) -> None:
     if not has_rows(qkv, batch.rotation, batch.positions, batch.tables):
         return
-    kv_heads, dim = batch.cache.shape[3], batch.rotation.shape[1]
+    kv_heads, _, dim = batch.cache.shape[3:]
     heads = qkv.shape[1] // dim - 2 * kv_heads
     _rotate_and_store[(len(qkv), 3)](
         qkv,
@@ -80,8 +171,9 @@ def rope_and_cache(
         KV_HEADS=kv_heads,
         DIM=dim,
         BLOCK_HEADS=covering(heads),
+        ROTARY=batch.rotation.shape[1],
         BLOCK_KV_HEADS=covering(kv_heads),
-        BLOCK_HALF=covering(dim // 2),
+        BLOCK_DIM=covering(dim),
         num_warps=warps_for(heads * dim // 4),
     )
 
@@ -109,7 +201,7 @@ def store_latent(
         DIM=dim,
         BLOCK_HEADS=covering(heads),
         BLOCK_RANK=covering(len(norm)),
-        BLOCK_HALF=covering(dim // 2),
+        BLOCK_DIM=covering(dim),
     )
 
 
@@ -137,33 +229,32 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """A row has three programs: for its queries, its keys and its values."""
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += row * (HEADS + 2 * KV_HEADS) * DIM
-    rotation += row * DIM
+    rotation += row * ROTARY
     position = tl.load(positions + row)
     if part == 0:
-        _rotate(qkv, rotation, query_norm, eps, HEADS, DIM, BLOCK_HEADS, BLOCK_HALF)
+        _rotate(qkv, rotation, query_norm, eps, HEADS, DIM, ROTARY, BLOCK_HEADS, BLOCK_DIM)
     elif position >= 0:
-        heads, columns = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-        real = (heads < KV_HEADS) & (columns < DIM // 2)
+        heads, columns = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+        real = (heads < KV_HEADS) & (columns < DIM)
         source = qkv + (HEADS + (part - 1) * KV_HEADS) * DIM
         if part == 1:
-            first, second = _rotate(
-                source, rotation, key_norm, eps, KV_HEADS, DIM, BLOCK_KV_HEADS, BLOCK_HALF
+            values = _rotate(
+                source, rotation, key_norm, eps, KV_HEADS, DIM, ROTARY, BLOCK_KV_HEADS, BLOCK_DIM
             )
         else:
-            first = tl.load(source + heads * DIM + columns, real).to(tl.float32)
-            second = tl.load(source + heads * DIM + DIM // 2 + columns, real).to(tl.float32)
+            values = tl.load(source + heads * DIM + columns, real).to(tl.float32)
         page = tl.load(pages + tl.load(tables + row) + position // _PAGE).to(tl.int64)
         slots = ((part - 1) * KV_HEADS + heads) * _PAGE + position % _PAGE
         target = cache + page * page_stride + slots * DIM + columns
-        _store(target, first, real, LIMIT)
-        _store(target + DIM // 2, second, real, LIMIT)
+        _store(target, values, real, LIMIT)
 
 
 @triton.jit(do_not_specialize_on_alignment=_SLICED)
@@ -184,7 +275,7 @@ def _store_latent(
     DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """A row has two programs: for its queries, and for its latent."""
     row = tl.program_id(0).to(tl.int64)
@@ -192,7 +283,7 @@ def _store_latent(
     position = tl.load(positions + row)
     if tl.program_id(1) == 0:
         own = queries + row * HEADS * DIM
-        _rotate(own, rotation, None, eps, HEADS, DIM, BLOCK_HEADS, BLOCK_HALF)
+        _rotate(own, rotation, None, eps, HEADS, DIM, DIM, BLOCK_HEADS, BLOCK_DIM)
     elif position >= 0:
         source = latents + row * (RANK + DIM)
         page = tl.load(pages + tl.load(tables + row) + position // _PAGE).to(tl.int64)
@@ -202,10 +293,9 @@ def _store_latent(
         values *= tl.rsqrt(tl.sum(values * values) / RANK + eps)
         values *= tl.load(norm + columns, columns < RANK, 0.0)
         _store(target + columns, values, columns < RANK, LIMIT)
-        first, second = _rotate(source + RANK, rotation, None, eps, 1, DIM, 1, BLOCK_HALF)
-        half = tl.arange(0, BLOCK_HALF)[None, :]
-        _store(target + RANK + half, first, half < DIM // 2, LIMIT)
-        _store(target + RANK + DIM // 2 + half, second, half < DIM // 2, LIMIT)
+        key = _rotate(source + RANK, rotation, None, eps, 1, DIM, DIM, 1, BLOCK_DIM)
+        rest = tl.arange(0, BLOCK_DIM)[None, :]
+        _store(target + RANK + rest, key, rest < DIM, LIMIT)
 
 
 @triton.jit
@@ -216,27 +306,28 @@ def _rotate(
     eps: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Norm and rotate heads in place. Returns the two halves of each, before they are rounded."""
-    heads, columns = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    paired = columns < DIM // 2
-    real, source = (heads < HEADS) & paired, start + heads * DIM + columns
-    first = tl.load(source, real, 0.0).to(tl.float32)
-    second = tl.load(source + DIM // 2, real, 0.0).to(tl.float32)
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Norm heads and rotate their first values, in place. Returns them before they are rounded."""
+    heads, columns = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    half: tl.constexpr = ROTARY // 2
+    real, turns, source = (heads < HEADS) & (columns < DIM), columns < ROTARY, start + heads * DIM
+    others = (columns + half) % ROTARY  # the value that each one is rotated with
+    values = tl.load(source + columns, real, 0.0).to(tl.float32)
+    partners = tl.load(source + others, real & turns, 0.0).to(tl.float32)
     if norm is not None:
-        factors = tl.rsqrt(tl.sum(first * first + second * second, 1) / DIM + eps)[:, None]
-        first *= factors * tl.load(norm + columns, paired, 0.0)
-        second *= factors * tl.load(norm + DIM // 2 + columns, paired, 0.0)
-    cosines = tl.load(rotation + columns, paired, 0.0)
-    sines = tl.load(rotation + DIM // 2 + columns, paired, 0.0)
-    first, second = first * cosines - second * sines, second * cosines + first * sines
-    # In a block with fewer values than threads, several threads read the value that one writes.
+        factors = tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
+        values *= factors * tl.load(norm + columns, columns < DIM, 0.0)
+        partners *= factors * tl.load(norm + others, turns, 0.0)
+    cosines = tl.load(rotation + columns % half, turns, 1.0)
+    sines = tl.load(rotation + half + columns % half, turns, 0.0)
+    values = values * cosines + partners * tl.where(columns < half, -sines, sines)
+    # Other threads read the value that one writes.
     tl.debug_barrier()
-    tl.store(source, first, real)
-    tl.store(source + DIM // 2, second, real)
-    return first, second
+    tl.store(source + columns, values, real)
+    return values
 
 
 @triton.jit

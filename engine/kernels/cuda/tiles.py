@@ -1,10 +1,14 @@
 """What the Triton kernels share: block sizes, which are powers of two, and a matmul's tile."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+from ...spec import SWIGLU_ALPHA, SWIGLU_LIMIT
+from ..interface import Matrix
 
 # The shortest side of a product on the tensor cores.
 LEAST_SIDE = 16
@@ -14,6 +18,7 @@ ALL_REGISTERS = 255
 FEW_ROWS = LEAST_SIDE  # up to this many, a matmul is bound by reading its weights
 # This many tiles of rows take each tile of weights in turn, while it is in the L2 cache.
 _BAND = tl.constexpr(8)
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def has_rows(*buffers: torch.Tensor) -> bool:
@@ -49,9 +54,15 @@ def inside(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.full(index.shape, 1, tl.int1) if exact else index < SIZE
 
 
+def gate_of(matrix: Matrix) -> str:
+    """The `GATE` of a kernel: the matrix's activation, or nothing."""
+    return matrix.activation if matrix.gated else ""
+
+
 @cache
-def tiling(height: int, outputs: int, inputs: int, gated: bool, itemsize: int) -> dict[str, int]:
+def tiling(height: int, outputs: int, inputs: int, gate: str, itemsize: int) -> dict[str, Any]:
     """Returns the launch constants for tiles of `height` rows. They fit 99 KiB of shared memory."""
+    gated = bool(gate)
     if height <= FEW_ROWS:
         # Reading the weights is all that counts: narrow tiles give every multiprocessor some,
         # and deep ones keep enough bytes in flight.
@@ -62,7 +73,7 @@ def tiling(height: int, outputs: int, inputs: int, gated: bool, itemsize: int) -
     return {
         "OUTPUTS": outputs,
         "INPUTS": inputs,
-        "GATED": gated,
+        "GATE": gate,
         "BLOCK_M": height,
         "BLOCK_N": max(min(width, covering(outputs)), LEAST_SIDE),
         "BLOCK_K": max(min(depth * 2 // itemsize, covering(inputs)), LEAST_SIDE),
@@ -93,7 +104,7 @@ def multiply(
     columns: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """Returns [rows, columns] of the projection of `x`, in fp32. It reads only the `live` rows."""
@@ -108,20 +119,28 @@ def multiply(
         in_bounds = deep[:, None] & wanted[None, :]
         values = tl.load(left, live[:, None] & deep[None, :], 0.0)
         total = tl.dot(values, tl.load(right, in_bounds, 0.0), total, input_precision="ieee")
-        if GATED:
+        if GATE != "":
             ups = tl.load(right + OUTPUTS * INPUTS, in_bounds, 0.0)
             up = tl.dot(values, ups, up, input_precision="ieee")
         left += BLOCK_K
         right += BLOCK_K
     if bias is not None:
         total += tl.load(bias + columns, wanted, 0.0)[None, :]
-        if GATED:
+        if GATE != "":
             up += tl.load(bias + OUTPUTS + columns, wanted, 0.0)[None, :]
-    if GATED:
-        total = gate(total, up)
+    if GATE != "":
+        total = activate(total, up, GATE)
     return total
 
 
 @triton.jit
-def gate(gates: tl.tensor, ups: tl.tensor) -> tl.tensor:
-    return gates * tl.sigmoid(gates) * ups
+def activate(gates: tl.tensor, ups: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    if GATE == "silu":
+        steep = gates
+    elif GATE == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        steep = gates * (1.5957691216 + 0.0713548163 * gates * gates)
+    else:
+        gates = tl.where(gates > _LIMIT, _LIMIT, gates)
+        ups = tl.where(ups > _LIMIT, _LIMIT, tl.where(ups < -_LIMIT, -_LIMIT, ups)) + 1
+        steep = _ALPHA * gates
+    return gates * tl.sigmoid(steep) * ups

@@ -57,8 +57,17 @@ struct AttentionTasks {
     }
   }
 
+  static int64_t first_token(const PagedAttention& a, int64_t row) {
+    return a.window ? std::max<int64_t>(a.batch.positions[row] + 1 - a.window, 0) : 0;
+  }
+  static int64_t first_segment(const PagedAttention& a, int64_t row) {
+    return first_token(a, row) / kSegment;
+  }
+  static int64_t last_segment(const PagedAttention& a, int64_t row) {
+    return a.batch.positions[row] / kSegment;
+  }
   static int64_t segments(const PagedAttention& a, int64_t row) {
-    return a.batch.positions[row] / kSegment + 1;
+    return last_segment(a, row) + 1 - first_segment(a, row);
   }
 
  private:
@@ -74,10 +83,14 @@ struct AttentionTasks {
       partials += a.heads * segments(a, row);
     }
     const int32_t* pages = a.batch.pages + a.batch.tables[first];
-    for (int32_t segment = 0; segment < segments(a, end - 1); ++segment, pages += kSegmentPages) {
-      while (segments(a, first) <= segment) ++first;
-      const bool whole = a.batch.positions[first] + 1 >= (segment + 1) * kSegment;
-      pieces.push_back({segment, first, end, whole ? pages : nullptr});
+    int32_t seeing = first;  // rows [first, seeing) see some of the segment
+    for (int32_t segment = first_segment(a, first); segment <= last_segment(a, end - 1); ++segment) {
+      while (last_segment(a, first) < segment) ++first;
+      while (seeing < end && first_segment(a, seeing) <= segment) ++seeing;
+      if (first >= seeing) continue;
+      const bool whole = a.batch.positions[first] + 1 >= (segment + 1) * kSegment &&
+                         first_token(a, seeing - 1) <= segment * kSegment;
+      pieces.push_back({segment, first, seeing, whole ? pages + segment * kSegmentPages : nullptr});
     }
   }
 
@@ -117,19 +130,27 @@ struct Attention {
     return task.kv_head * group() + (task.first + q) % group();
   }
   Partial partial(int64_t row, int64_t head, int64_t segment) const {
-    const int64_t place = all.places[row] + head * all.segments(a, row) + segment;
+    const int64_t place =
+        all.places[row] + head * all.segments(a, row) + segment - all.first_segment(a, row);
     return {partials + place * Partial::size(value_dim)};
   }
-  float* out(int64_t row, int64_t head) const { return a.out + (row * a.heads + head) * value_dim; }
+  void finish(const Partial& all_segments, int64_t row, int64_t head) const {
+    float* out = a.out + (row * a.heads + head) * value_dim;
+    all_segments.finish(out, value_dim, a.sinks ? a.sinks + head : nullptr);
+  }
+  int64_t first_segment(const AttentionTask& task) const {
+    return task.segment < 0 ? all.first_segment(a, row_of(task, 0)) : task.segment;
+  }
 
-  // Returns how many pages are used. The last stands in for the rest.
+  // Returns how many pages are used. The nearest that a query sees stands in for the others.
   template <class Page>
   int64_t find_pages(const Page** pages, const AttentionTask& task, int64_t segment) const {
     const int64_t row = row_of(task, task.count - 1), first = segment * kSegmentPages;
     const int32_t* table = a.batch.pages + a.batch.tables[row];
     const int64_t last = a.batch.positions[row] / kPageTokens;
+    const int64_t least = std::min(all.first_token(a, row_of(task, 0)) / kPageTokens, last);
     for (int i = 0; i < kSegmentPages; ++i) {
-      const int32_t page = table[std::min(first + i, last)];
+      const int32_t page = table[std::clamp(first + i, least, last)];
       pages[i] = reinterpret_cast<const Page*>(head_in_page<Element>(a.cache, page, task.kv_head));
     }
     return std::min<int64_t>(last + 1 - first, kSegmentPages);
@@ -149,25 +170,26 @@ struct Attention {
       float* scaled = tiles + q / kQueryTile * kQueryTile * dim + q % kQueryTile;
       copy_query(plain, row, head);
       for (int64_t i = 0; i < dim; ++i) scaled[i * kQueryTile] = plain[i] * float(a.scale);
-      const Partial to = task.segment < 0 ? Partial{merged + q * size} : partial(row, head, task.segment);
-      queries[q] = {scaled, a.batch.positions[row], to};
+      const Partial to = task.segment < 0 ? Partial{} : partial(row, head, task.segment);
+      queries[q] = {scaled, all.first_token(a, row), a.batch.positions[row], to};
     }
-    if (task.segment >= 0) return attend(task, task.segment, queries, next, next.segment);
+    if (task.segment >= 0) return attend(task, task.segment, queries, next, first_segment(next));
 
     const int64_t last = queries[task.count - 1].position / kSegment;
-    for (int64_t segment = 0; segment <= last; ++segment) {
-      attend(task, segment, queries, segment < last ? task : next,
-             segment < last ? segment + 1 : next.segment);
+    for (int64_t segment = first_segment(task); segment <= last; ++segment) {
       for (int64_t q = 0; q < task.count; ++q) {
-        if (segment == 0) {
-          queries[q].out = {own + q * size};
-        } else if (queries[q].position >= segment * kSegment) {
+        queries[q].out = {(segment == queries[q].first / kSegment ? merged : own) + q * size};
+      }
+      attend(task, segment, queries, segment < last ? task : next,
+             segment < last ? segment + 1 : first_segment(next));
+      for (int64_t q = 0; q < task.count; ++q) {
+        if (queries[q].first < segment * kSegment && segment * kSegment <= queries[q].position) {
           Partial{merged + q * size}.merge(queries[q].out, value_dim);
         }
       }
     }
     for (int64_t q = 0; q < task.count; ++q) {
-      Partial{merged + q * size}.finish(out(row_of(task, q), head_of(task, q)), value_dim);
+      finish({merged + q * size}, row_of(task, q), head_of(task, q));
     }
   }
 
@@ -175,7 +197,7 @@ struct Attention {
               const AttentionTask& next, int64_t next_index) const {
     const int64_t dim = a.cache.head_dim, bytes = 2 * kPageTokens * dim * sizeof(Element);
     Segment<Element> segment{{}, index * kSegment, dim, value_dim, Lookahead(bytes)};
-    find_pages(segment.next.pages, next, std::max<int64_t>(next_index, 0));
+    find_pages(segment.next.pages, next, next_index);
     prepare(segment, find_pages(segment.pages, task, index));
     for (int64_t q = 0; q < task.count; q += kQueryTile) {
       with_constant<kQueryTile>(std::min<int64_t>(kQueryTile, task.count - q), [&](auto count) {
@@ -186,11 +208,12 @@ struct Attention {
 
   void merge(int64_t row) const {
     for (int64_t head = 0; head < a.heads; ++head) {
-      const Partial first = partial(row, head, 0);
-      for (int64_t segment = 1; segment < all.segments(a, row); ++segment) {
+      int64_t segment = all.first_segment(a, row);
+      const Partial first = partial(row, head, segment);
+      while (++segment <= all.last_segment(a, row)) {
         first.merge(partial(row, head, segment), value_dim);
       }
-      first.finish(out(row, head), value_dim);
+      finish(first, row, head);
     }
   }
 };

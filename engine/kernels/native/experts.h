@@ -97,9 +97,10 @@ void experts(const Experts& a) {
   float* inner = scratch(inner_storage, pairs * a.gate_up.outputs);
   float* results = scratch(result_storage, pairs * width);
 
-  multiply({inner, a.x, pairs, a.gate_up, nullptr, 1.0, false}, slots.blocks_for(a.gate_up),
+  multiply({inner, a.x, pairs, a.gate_up, a.gate_up_bias, 1.0, false}, slots.blocks_for(a.gate_up),
            slots.rows.data());
-  multiply({results, inner, pairs, a.down, nullptr, 1.0, false}, slots.blocks_for(a.down), nullptr);
+  multiply({results, inner, pairs, a.down, a.down_bias, 1.0, false}, slots.blocks_for(a.down),
+           nullptr);
   for_rows(a.rows, [&](int64_t row) {
     float* __restrict out = a.out + row * width;
     for (int64_t pair = row * a.top_k; pair < (row + 1) * a.top_k; ++pair) {

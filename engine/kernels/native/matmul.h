@@ -37,18 +37,31 @@ void gather_block(float* to, const Linear& a, const Block& block, const int32_t*
   }
 }
 
+INLINE Floats activate(Gate kind, Floats gate, Floats up) {
+  if (kind == Gate::silu) return times_sigmoid(gate, gate) * up;
+  if (kind == Gate::gelu_tanh) {  // (1 + tanh(y)) / 2 is sigmoid(2y)
+    return times_sigmoid(gate, gate * (1.5957691216f + 0.0713548163f * gate * gate)) * up;
+  }
+  const Floats limit = splat(7.0f);
+  gate = select(gate > limit, limit, gate);
+  up = select(up > limit, limit, select(up < -limit, -limit, up));
+  return times_sigmoid(gate, gate * 1.702f) * (up + 1.0f);
+}
+
 // Applies bias, gate, scale and residual to a tile's sums and writes them out.
-void finish_tile(const Linear& a, Floats (*sums)[2], int64_t first, int64_t rows, int64_t panel) {
+void finish_tile(const Linear& a, Floats (*sums)[2], int64_t expert, int64_t first, int64_t rows,
+                 int64_t panel) {
   const int64_t outputs = a.matrix.outputs;
-  for (int half = 0; half < (a.matrix.gated ? 1 : 2); ++half) {
+  const float* biases = a.bias ? a.bias + expert * outputs * (1 + a.matrix.gated()) : nullptr;
+  for (int half = 0; half < (a.matrix.gated() ? 1 : 2); ++half) {
     const int64_t column = panel * panel_outputs(a.matrix) + half * kLanes, left = outputs - column;
-    const Floats bias = a.bias ? load_up_to(a.bias + column, left) : Floats{};
+    const Floats bias = biases ? load_up_to(biases + column, left) : Floats{};
     const Floats up_bias =
-        a.bias && a.matrix.gated ? load_up_to(a.bias + outputs + column, left) : Floats{};
+        biases && a.matrix.gated() ? load_up_to(biases + outputs + column, left) : Floats{};
     for (int64_t row = 0; row < rows; ++row) {
       float* out = a.out + (first + row) * outputs + column;
       Floats value = sums[row][half] + bias;
-      if (a.matrix.gated) value = silu(value) * (sums[row][1] + up_bias);
+      if (a.matrix.gated()) value = activate(a.matrix.gate, value, sums[row][1] + up_bias);
       value *= float(a.scale);
       store_up_to(out, a.accumulate ? value + load_up_to(out, left) : value, left);
     }
@@ -76,7 +89,7 @@ void multiply_panel(const Linear& a, const float* x, const Block& block, int64_t
       const float* units = x + block.rows * panel.lines + start;
       for (int64_t row = 0; row < rows; ++row) sums[row][0] *= units[row], sums[row][1] *= units[row];
     }
-    finish_tile(a, sums, block.first + start, rows, index);
+    finish_tile(a, sums, block.expert, block.first + start, rows, index);
     start += rows;
   }
 }

@@ -20,13 +20,18 @@ constexpr int kPageTokens = 16;
 
 enum class Type : int64_t { float32, float16, bfloat16, float8, int8 };
 
+// The activations that ../../spec.py describes.
+enum class Gate : int64_t { none, silu, gelu_tanh, clamped_swiglu };
+
 // `outputs` by `inputs` weights, packed in panels as panels.h describes.
 struct Matrix {
   char* data;
   Type type;
   int64_t outputs, inputs;
-  int64_t gated;  // an output is silu(gate) * up, from two rows of weights
+  Gate gate;      // with one, an output comes from two rows of weights
   int64_t bytes;  // the distance to the next expert's matrix
+
+  bool gated() const { return gate != Gate::none; }
 };
 
 // One layer of the page pool. A page holds, for each KV head, values [token][dim] and then keys
@@ -63,6 +68,28 @@ struct RmsNorm {
   const float *x, *weight;
   int64_t rows, width;
   double eps;
+  int64_t accumulate;
+};
+
+struct QkMeanSquares {
+  float* out;
+  const float* qkv;
+  int64_t rows, width, queries, keys;
+  double share;
+};
+
+struct QkNorm {
+  float* qkv;
+  const float *mean_squares, *weight;
+  int64_t rows, width, queries, keys;
+  double eps;
+};
+
+struct ScaleQueries {
+  float* qkv;
+  const int32_t* positions;
+  int64_t rows, width, queries, period;
+  double beta;
 };
 
 struct Linear {
@@ -70,14 +97,14 @@ struct Linear {
   const float* x;
   int64_t rows;
   Matrix matrix;
-  const float* bias;
+  const float* bias;  // a row for each expert
   double scale;
   int64_t accumulate;
 };
 
 struct RopeAndCache {
   float* qkv;
-  int64_t heads;
+  int64_t heads, rotary_dim;
   const float *rotation, *query_norm, *key_norm;
   double eps;
   Cache cache;
@@ -89,6 +116,8 @@ struct PagedAttention {
   const float* qkv;
   int64_t heads;
   double scale;
+  int64_t window;  // 0 is none
+  const float* sinks;
   Cache cache;
   Batch batch;
 };
@@ -132,6 +161,7 @@ struct Experts {
   const int32_t* held;  // by expert: its place among the matrices, or -1
   int64_t rows, experts, top_k;
   Matrix gate_up, down;
+  const float *gate_up_bias, *down_bias;
   double scale;
 };
 
@@ -166,7 +196,7 @@ struct Operation {
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 14;
+constexpr int kOperations = 17;
 
 struct InstructionSet {
   const char* name;

@@ -15,7 +15,7 @@ constexpr int kDepth = std::max(kLanes, 8);  // a panel's lines are padded to a 
 constexpr int kPlanes = 4, kDealt = kDepth / kPlanes;
 constexpr int kGroup = 64, kGroupLines = kGroup / 2;
 
-int64_t panel_outputs(const Matrix& matrix) { return matrix.gated ? kLanes : kPanel; }
+int64_t panel_outputs(const Matrix& matrix) { return matrix.gated() ? kLanes : kPanel; }
 int64_t panels(const Matrix& matrix) { return divide_up(matrix.outputs, panel_outputs(matrix)); }
 // The lines of a panel.
 int64_t depth(const Matrix& matrix) {
@@ -65,7 +65,7 @@ void for_parts(const Pack& a, int64_t panel, Place place) {
     for (int column = 0; column < kPanel; ++column) {
       const int64_t output = panel * panel_outputs(matrix) + column % panel_outputs(matrix);
       if (output >= matrix.outputs) continue;
-      const char* source = matrix.gated && column >= kLanes ? a.up_weights : a.weights;
+      const char* source = matrix.gated() && column >= kLanes ? a.up_weights : a.weights;
       place(column, reinterpret_cast<const Source*>(source) + output * matrix.inputs, start,
             std::min(matrix.inputs, start + kGroup));
     }

@@ -1,18 +1,52 @@
-// Kernels that work on one row at a time: norm, and rope fused with the write to the page pool.
+// Kernels that work on one row at a time: norms, and rope fused with the write to the page pool.
 
-void normalize(float* out, const float* x, const float* weight, int64_t width, double eps) {
+float mean_square(const float* x, int64_t width) {
   Floats squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats value = load_up_to(x + i, width - i);
     squares = multiply_add(value, value, squares);
   }
-  const float scale = 1.0f / std::sqrt(sum(squares) / float(width) + float(eps));
+  return sum(squares) / float(width);
+}
+
+void normalize(float* out, const float* x, const float* weight, int64_t width, double eps) {
+  const float scale = 1.0f / std::sqrt(mean_square(x, width) + float(eps));
   for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 void rms_norm(const RmsNorm& a) {
   for_rows(a.rows, [&](int64_t row) {
-    normalize(a.out + row * a.width, a.x + row * a.width, a.weight, a.width, a.eps);
+    float* out = a.out + row * a.width;
+    const float* x = a.x + row * a.width;
+    if (!a.accumulate) return normalize(out, x, a.weight, a.width, a.eps);
+    const float scale = 1.0f / std::sqrt(mean_square(x, a.width) + float(a.eps));
+    for (int64_t i = 0; i < a.width; ++i) out[i] += x[i] * scale * a.weight[i];
+  });
+}
+
+void qk_mean_squares(const QkMeanSquares& a) {
+  for_rows(a.rows, [&](int64_t row) {
+    const float* x = a.qkv + row * a.width;
+    a.out[2 * row] = mean_square(x, a.queries) * float(a.share);
+    a.out[2 * row + 1] = mean_square(x + a.queries, a.keys) * float(a.share);
+  });
+}
+
+void qk_norm(const QkNorm& a) {
+  for_rows(a.rows, [&](int64_t row) {
+    float* x = a.qkv + row * a.width;
+    const int64_t ends[] = {0, a.queries, a.queries + a.keys};
+    for (int part = 0; part < 2; ++part) {
+      const float scale = 1.0f / std::sqrt(a.mean_squares[2 * row + part] + float(a.eps));
+      for (int64_t i = ends[part]; i < ends[part + 1]; ++i) x[i] *= scale * a.weight[i];
+    }
+  });
+}
+
+void scale_queries(const ScaleQueries& a) {
+  for_rows(a.rows, [&](int64_t row) {
+    const float scale = 1 + float(a.beta) * std::log1p(float(a.positions[row] / a.period));
+    for (int64_t i = 0; i < a.queries; ++i) a.qkv[row * a.width + i] *= scale;
   });
 }
 
@@ -42,7 +76,7 @@ void rope_and_cache(const RopeAndCache& a) {
         float* head = heads + index * dim;
         const float* weight = index < a.heads ? a.query_norm : a.key_norm;
         if (weight) normalize(head, head, weight, dim, a.eps);
-        rotate(head, a.rotation + row * dim, dim / 2);
+        rotate(head, a.rotation + row * a.rotary_dim, a.rotary_dim / 2);
       }
       const int64_t position = a.batch.positions[row], slot = position % kPageTokens;
       const int64_t page = a.batch.pages[a.batch.tables[row] + position / kPageTokens];

@@ -74,15 +74,20 @@ struct Partial {
     }
   }
 
-  void finish(float* __restrict out, int64_t value_dim) const {
-    const float share = 1.0f / total();
+  void finish(float* __restrict out, int64_t value_dim, const float* sink) const {
+    const float share = 1.0f / (total() + (sink ? std::exp(*sink - peak()) : 0.0f));
     for (int64_t i = 0; i < value_dim; ++i) out[i] = values()[i] * share;
   }
 };
 
+// Tokens [start, end) of a segment.
+struct Span {
+  int64_t start, end;
+};
+
 struct Query {
   const float* scaled;  // those of a tile are interleaved
-  int64_t position;
+  int64_t first, position;  // of the tokens that it sees
   Partial out;
 };
 
@@ -108,11 +113,11 @@ INLINE void add_products(Floats (&sums)[Queries][Vectors], Scalar scalar, Vector
 
 template <int Queries, class Element>
 INLINE void score(float (*scores)[kSegment], const float* queries, Segment<Element>& segment,
-                  int64_t keys) {
+                  Span keys) {
   constexpr int kVectors = tile_vectors(Queries), kTokens = kVectors * kLanes;
   constexpr int kBytes = kTokens * sizeof(Element);
   const int64_t dim = segment.dim;
-  for (int first = 0; first < keys; first += kTokens) {
+  for (int first = keys.start; first < keys.end; first += kTokens) {
     const Element* const* pages = segment.pages + first / kPageTokens;
     auto next = segment.next.template take<kBytes>(dim);
     int64_t offset = dim * kPageTokens + (kTokens < kPageTokens ? first % kPageTokens : 0);
@@ -131,16 +136,17 @@ INLINE void score(float (*scores)[kSegment], const float* queries, Segment<Eleme
   }
 }
 
-// Turns scores into weights. Those past `visible` are of later tokens or of stale bytes.
-INLINE void weigh(float* scores, const Partial& out, int64_t visible, int64_t keys) {
-  const int64_t end = round_up(keys, 4 * kLanes);
-  std::fill(scores + visible, scores + end, -INFINITY);
+// Turns scores into weights. Those outside `visible` are of unseen tokens or of stale bytes.
+INLINE void weigh(float* scores, const Partial& out, Span visible, Span keys) {
+  const int64_t end = round_up(keys.end, 4 * kLanes);
+  std::fill(scores + keys.start, scores + std::clamp(visible.start, keys.start, end), -INFINITY);
+  std::fill(scores + std::clamp(visible.end, keys.start, end), scores + end, -INFINITY);
   Floats even = splat(-INFINITY), odd = even, total{};
-  for (int64_t i = 0; i < end; i += 2 * kLanes) {
+  for (int64_t i = keys.start; i < end; i += 2 * kLanes) {
     even = larger(even, load(scores + i)), odd = larger(odd, load(scores + i + kLanes));
   }
   const float peak = out.peak() = largest(larger(even, odd));
-  for (int64_t i = 0; i < end; i += 4 * kLanes) {
+  for (int64_t i = keys.start; i < end; i += 4 * kLanes) {
     Floats weights[4];
     UNROLL for (int v = 0; v < 4; ++v) weights[v] = load(scores + i + v * kLanes) - peak;
     exponentiate(weights);
@@ -152,14 +158,14 @@ INLINE void weigh(float* scores, const Partial& out, int64_t visible, int64_t ke
 // If value_dim is not whole vectors, the last one reads on into the page; those lanes are dropped.
 template <int Queries, int Vectors, class Element>
 INLINE void add_values(const float (*weights)[kSegment], const Query* queries,
-                       Segment<Element>& segment, int64_t keys, int64_t column) {
+                       Segment<Element>& segment, Span keys, int64_t column) {
   constexpr int kBytes = Vectors * kLanes * sizeof(Element);
   const int64_t dim = segment.dim;
   Floats sums[Queries][Vectors] = {};
-  for (int64_t first = 0; first < keys; first += kPageTokens) {
-    const Element* line = segment.pages[first / kPageTokens] + column;
+  for (int64_t first = keys.start, end; first < keys.end; first = end) {
+    const Element* line = segment.pages[first / kPageTokens] + first % kPageTokens * dim + column;
     auto next = segment.next.template take<kBytes>(kPageTokens);
-    const int64_t end = std::min(keys, first + kPageTokens);
+    end = std::min(keys.end, (first / kPageTokens + 1) * kPageTokens);
     for (int64_t token = first; token < end; ++token, line += dim) {
       next.template fetch<kBytes>();
       add_products(
@@ -173,18 +179,20 @@ INLINE void add_values(const float (*weights)[kSegment], const Query* queries,
   }
 }
 
-// Writes each query's `out`. That of a query before the segment means nothing.
+// Writes each query's `out`. That of a query which sees nothing of the segment means nothing.
 template <int Queries, class Element>
 __attribute__((noinline)) void attend_segment(const Query* queries, Segment<Element>& segment) {
-  int64_t visible[Queries], keys = 0;
+  Span visible[Queries], keys{kSegment, 0};
   for (int q = 0; q < Queries; ++q) {
-    visible[q] = std::clamp<int64_t>(queries[q].position + 1 - segment.start, 0, kSegment);
-    keys = std::max(keys, visible[q]);
+    visible[q] = {std::clamp<int64_t>(queries[q].first - segment.start, 0, kSegment),
+                  std::clamp<int64_t>(queries[q].position + 1 - segment.start, 0, kSegment)};
+    keys = {std::min(keys.start, visible[q].start), std::max(keys.end, visible[q].end)};
   }
-  if (keys == 0) return;
+  if (keys.start >= keys.end) return;
   alignas(64) float scores[Queries][kSegment];
-  score<Queries>(scores, queries[0].scaled, segment, keys);
-  for (int q = 0; q < Queries; ++q) weigh(scores[q], queries[q].out, visible[q], keys);
+  const Span scored{keys.start / (4 * kLanes) * (4 * kLanes), keys.end};
+  score<Queries>(scores, queries[0].scaled, segment, scored);
+  for (int q = 0; q < Queries; ++q) weigh(scores[q], queries[q].out, visible[q], scored);
   constexpr int kVectors = tile_vectors(Queries);
   int64_t column = 0;
   for (; column + kVectors * kLanes <= segment.value_dim; column += kVectors * kLanes) {

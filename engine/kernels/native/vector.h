@@ -221,7 +221,10 @@ INLINE Floats exponential(Floats x) {
   return one[0];
 }
 
-INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-larger(splat(-80.0f), x))); }
+// x * sigmoid(of)
+INLINE Floats times_sigmoid(Floats x, Floats of) {
+  return x / (1.0f + exponential(-larger(splat(-80.0f), of)));
+}
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
