@@ -162,7 +162,9 @@ PUBLISHED = {
 
 def expand(pattern):
     if not (found := re.search(r"\{(.*?)\}", pattern)):
-        return [pattern]
+        return (
+            expand(pattern.replace("L.", "model.layers.{0,1}.")) if "L." in pattern else [pattern]
+        )
     ways = (pattern[: found.start()] + way + pattern[found.end() :] for way in found[1].split(","))
     return [name for way in ways for name in expand(way)]
 
@@ -170,7 +172,6 @@ def expand(pattern):
 def write_hollow(folder, config, listing):
     (folder / "config.json").write_text(json.dumps(config))
     experts = config.get("n_routed_experts") or config.get("num_local_experts", 0)
-    listing = listing.replace("L.", "model.layers.{0,1}.")
     tensors, header, end = {}, {}, 0
     for pattern, shape, *kind in map(str.split, listing.splitlines()):
         shape, kind = [*map(int, shape.split(","))], kind[0] if kind else "BF16"
