@@ -67,15 +67,15 @@ def tiny_spec(family):
 
 def tiny_decoder(family, kernels, dtype):
     spec = tiny_spec(family)
-    model = Decoder(spec, kernels, _MadeUpWeights(dtype, biased=family == "qwen2"))
+    model = Decoder(spec, kernels, _MadeUpWeights(dtype, family == "qwen2", spec.norm_offset))
     if spec.num_experts:  # in two shards, as after a rank has taken over a lost one's experts
         model.load_experts([tuple(range(first, spec.num_experts, 2)) for first in (0, 1)])
     return model
 
 
 class _MadeUpWeights:
-    def __init__(self, dtype, biased):
-        self.dtype, self._biased = dtype, biased
+    def __init__(self, dtype, biased, norm_offset):
+        self.dtype, self._biased, self._unit_norm = dtype, biased, 1 - norm_offset
 
     def __contains__(self, name):
         return self._biased and name.endswith(("q_proj.bias", "k_proj.bias", "v_proj.bias"))
@@ -85,7 +85,7 @@ class _MadeUpWeights:
         return values[rows, columns].to(self.dtype).contiguous()
 
     def vector(self, name, *shape):
-        return ("norm" in name) + 0.3 * _noise(name, shape)
+        return ("norm" in name) * self._unit_norm + 0.3 * _noise(name, shape)
 
     def check(self, *tensor):
         pass
