@@ -39,7 +39,7 @@ test-clients: install-dev
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/pytest tests/clients $(ARGS)'
 
 # `make chaos SEED=7 CHAOS_SECONDS=60` repeats a schedule, or shortens it.
-CHAOS_SECONDS ?= 600
+CHAOS_SECONDS ?= 300
 chaos: install-dev
 	CHAOS_SECONDS=$(CHAOS_SECONDS) CHAOS_SEED=$(or $(SEED),$$$$) $(BIN)/pytest tests/chaos --timeout 0 -s
 

@@ -15,3 +15,12 @@ def tiny_model(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny")
     return write_random(folder, "mixtral", num_local_experts=5, max_position_embeddings=16384)
+
+
+@pytest.fixture(scope="session")
+def windowed_model(tmp_path_factory):
+    """The same for gpt-oss, whose first layer has a window of 24 tokens."""
+    from tests.support.checkpoints import write_random
+
+    settings = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 5}
+    return write_random(tmp_path_factory.mktemp("windowed"), "gpt_oss", **settings)

@@ -1,8 +1,9 @@
 """A roofline model: the least that any engine must read and compute for a step."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
-from warmturn.engine.spec import MLASpec, ModelSpec
+from warmturn.engine.spec import AttentionSpec, MLASpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Demands:
     kv_bytes: int
 
     def decode(self, streams: int, context: float) -> Demand:
+        context = self._seen(context)
         flops = 2 * (self._in_layers(1) + self._head) + self._attention_flops * context
         weights = (self._in_layers(streams) + self._head) * self.weight_bytes
         return Demand(weights / streams + self._token_bytes * context, flops)
@@ -27,10 +29,17 @@ class Demands:
     def prefill(self, tokens: int) -> Demand:
         """A prefill needs only the KV of the last layer, and one row of the LM head."""
         spec, layers = self.spec, len(self.spec.layers)
-        whole = 2 * self._in_layers(1) + self._attention_flops * (tokens + 1) / 2
+        context = fmean(map(self._seen, range(1, tokens + 1)))
+        whole = 2 * self._in_layers(1) + self._attention_flops * context
         last = 2 * spec.hidden_size * spec.kv_values_per_token / layers
         flops = whole * (layers - 1) / layers + last + 2 * self._head / tokens
         return Demand((self._in_layers(tokens) + self._head) * self.weight_bytes / tokens, flops)
+
+    def _seen(self, context: float) -> float:
+        """How much of a context the average layer reads."""
+        each = (layer.attention for layer in self.spec.layers)
+        windows = (a.window if isinstance(a, AttentionSpec) else None for a in each)
+        return fmean(min(context, window or context) for window in windows)
 
     def _in_layers(self, rows: int) -> float:
         """How many of the layers' weights `rows` tokens use, if experts are chosen uniformly."""

@@ -56,6 +56,9 @@ def test_what_a_step_must_read_and_compute():
     assert dense.decode(4, 100).bytes == 2 * (2 * 576 + 8000) / 4 + 100 * 16 * 2
     assert dense.decode(4, 100).flops == 2 * (2 * 576 + 8000) + 2 * 100 * 4 * 8
     assert dense.prefill(99).flops == pytest.approx(2 * 576 + 50 * 32 + 2 * 64 + 2 * 8000 / 99)
+    windowed = LAYER._replace(attention=replace(LAYER.attention, window=20))
+    hybrid = Demands(replace(DENSE, layers=(windowed, LAYER)), 2, 2)
+    assert hybrid.decode(4, 100) == dense.decode(4, 60)
     moe = LAYER._replace(mlp=MoESpec(4, 2, 16, None))
     sparse = Demands(replace(DENSE, layers=(moe, moe)), 1, 2)
     for streams, experts in ((1, 2), (2, 3), (64, 4)):

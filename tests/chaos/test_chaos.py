@@ -1,6 +1,6 @@
 """Two prefill and two decode workers under load and a seeded schedule of faults.
 
-CHAOS_SECONDS and CHAOS_SEED set the length and the schedule; `make chaos` runs it for ten minutes.
+CHAOS_SECONDS and CHAOS_SEED set the length and the schedule; `make chaos` takes ten minutes.
 """
 
 import contextlib
@@ -55,20 +55,22 @@ class Schedule:
             self.done[fault] += 1
 
 
-def test_no_request_fails_no_answer_is_wrong_and_nothing_leaks(tiny_model):
+@pytest.mark.parametrize("kind", ["tiny_model", "windowed_model"])
+def test_no_request_fails_no_answer_is_wrong_and_nothing_leaks(kind, request):
+    model = request.getfixturevalue(kind)
     print(f"\nseed {SEED}, {SECONDS:g} s")
     chance = random.Random(SEED)
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
         pools = [
-            [stack.enter_context(Victim(role, tiny_model)) for _ in range(2)]
+            [stack.enter_context(Victim(role, model)) for _ in range(2)]
             for role in ("prefill", "decode")
         ]
         victims = [*pools[0], *pools[1]]
         flags = [f"--{victim.role}-at={victim.address}" for victim in victims]
         flags += ["--worker-timeout-seconds=2", f"--max-retries={MAX_RETRIES}", "--port=0"]
-        router = Forked("router", tiny_model, *flags)
+        router = Forked("router", model, *flags)
         stack.callback(router.close)
-        conversations = write_conversations(tiny_model, 16 + int(SECONDS) // 10, chance)
+        conversations = write_conversations(model, 16 + int(SECONDS) // 10, chance)
         api = router.api()
         for victim in victims:
             victim.wait_ready(api)

@@ -8,17 +8,20 @@ from tests.support.engines import LocalEngine, random_tokens
 SHARED = random_tokens(41, seed=0)
 PROMPTS = [SHARED[:cut] + random_tokens(n, n) for cut, n in [(0, 1), (0, 16), (41, 8), (37, 90)]]
 SAMPLED = {"temperature": 0.9, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3}
-STARTS = ["cpu", "reference", "async"]  # the last is the CUDA runner, on a simulated device
+# "async" is the CUDA runner, on a simulated device.
+STARTS = ["cpu", "reference", "async", "cpu windowed", "async windowed"]
 
 
 @pytest.fixture(params=STARTS)
 def start(request, tiny_model, monkeypatch):
-    options = {"backend": request.param, "kv_cache_dtype": "float32", "device": "cpu"}
-    if request.param == "async":
+    backend, *is_windowed = request.param.split()
+    model = request.getfixturevalue("windowed_model") if is_windowed else tiny_model
+    options = {"backend": backend, "kv_cache_dtype": "float32", "device": "cpu"}
+    if backend == "async":
         workers.install(monkeypatch.setattr)
         options |= {"backend": "auto", "device": "cuda", "max_num_seqs": 4}
         options["max_num_batched_tokens"] = 128
-    return lambda **settings: LocalEngine(tiny_model, **(options | settings))
+    return lambda **settings: LocalEngine(model, **(options | settings))
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,10 @@ class Alternating(Constraint):
         self._tokens.append(token)
 
 
-@pytest.fixture(scope="module")
-def engine(tiny_model):
-    return LocalEngine(tiny_model, backend="cpu", kv_tokens=160, threads=1)
+@pytest.fixture(scope="module", params=["tiny_model", "windowed_model"])
+def engine(request):
+    model = request.getfixturevalue(request.param)
+    return LocalEngine(model, backend="cpu", kv_tokens=160, threads=1)
 
 
 @pytest.mark.parametrize("seed", range(24))
