@@ -10,11 +10,13 @@ from .conversation import ReplyRules, Schema, Tool
 
 Json = dict[str, Any]
 
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-DEFINITIONS = {"$defs", "definitions"}
+TYPES = "string", "integer", "number", "boolean", "null", "array", "object"
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+_DEFINITIONS = {"$defs", "definitions"}
+_OF_DOCUMENTS = {"$schema", "$id", *_DEFINITIONS}
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
-_NAME_SCHEMAS = {"properties", "patternProperties", *DEFINITIONS}
+_NAME_SCHEMAS = {"properties", "patternProperties", *_DEFINITIONS}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LARGEST_BOUND = 2**63 - 1024  # the largest double that llguidance can make an int64 of
 _SMALLEST_MULTIPLE = 1e-9
@@ -28,13 +30,18 @@ _PATTERN_PIECE = re.compile(
 )
 
 
+def is_enforced(tool: Tool, rules: ReplyRules) -> bool:
+    """Whether a grammar holds a tool's arguments to their schema."""
+    return bool(tool.strict or tool.enforced or rules.must_call)
+
+
 def arguments_schema(tool: Tool, rules: ReplyRules) -> Schema:
     """What a grammar holds a tool's arguments to.
 
     Arguments that a plain schema does not name are forbidden, though JSON Schema allows them.
     """
     value: Json = {"type": "object"}
-    if tool.strict or tool.enforced or rules.must_call:
+    if is_enforced(tool, rules):
         given = tool.enforced or tool.parameters
         properties, required = given.get("properties"), given.get("required", [])
         is_plain = (
@@ -51,12 +58,38 @@ def enforceable(schema: Schema) -> Json:
     """The schema for llguidance, whose lenient mode skips only keywords, not their values."""
 
     def check(node: Json) -> Json:
+        node = {key: value for key, value in node.items() if key not in _ANNOTATIONS}
+        if not schema.strict:
+            return _relaxed(node)
         if (number := _inexact([node.get("const"), node.get("enum")])) is not None:
             raise unenforceable(schema, f"{number} has too many digits")
         return node
 
-    result: Json = _rewrite(schema.value, check if schema.strict else _relaxed)
+    result: Json = _rewrite(schema.value, check)
     return result
+
+
+def standalone(part: Json, root: Schema, on_visit: Callable[[], None]) -> Schema:
+    """A part of `root` as a schema of its own, with all that it refers to under `$defs`."""
+    targets: list[Any] = []
+    places: dict[int, int] = {}
+
+    def relink(node: Json) -> Json:
+        on_visit()
+        node = {key: value for key, value in node.items() if key not in _OF_DOCUMENTS}
+        if "$ref" in node:
+            if (target := resolve(node.pop("$ref"), root.value)) is not None:
+                if places.setdefault(id(target), len(targets)) == len(targets):
+                    targets.append(target)
+                node["$ref"] = f"#/$defs/{places[id(target)]}"
+            elif root.strict:
+                raise unenforceable(root, "a '$ref' is no pointer into this schema")
+        return node
+
+    value = _rewrite(part, relink)
+    # `targets` grows while this loop runs.
+    definitions = {str(place): _rewrite(target, relink) for place, target in enumerate(targets)}
+    return Schema(value | ({"$defs": definitions} if targets else {}), root.param, root.strict)
 
 
 def unenforceable(schema: Schema, problem: str) -> RequestError:
@@ -68,47 +101,20 @@ def is_supported_pattern(pattern: str) -> bool:
     return not any(found[1] for found in _PATTERN_PIECE.finditer(pattern))
 
 
-def alternatives(schema: Any, root: Json) -> Iterator[Json]:
-    """Schemas of at most one `type` each, whose union allows at least all that `schema` does.
-
-    References and unions are followed. What a union's parent demands is added to each branch.
-    """
-    waiting: list[tuple[Any, Json]] = [(schema, {})]
-    seen = set()
-    while waiting:
-        node, inherited = waiting.pop()
-        if not isinstance(node, dict):
-            yield from [inherited] if node is not False else []
-        elif id(node) not in seen:
-            seen.add(id(node))
-            key, branches = _branches(node, root)
-            merged = inherited | {name: value for name, value in node.items() if name != key}
-            waiting += [(branch, merged) for branch in reversed(branches)]
-            if not key:
-                kinds = merged["type"] if isinstance(merged.get("type"), list) else []
-                yield from [merged | {"type": kind} for kind in kinds[: len(_TYPES)]] or [merged]
+def constants(schema: Json, kind: str | None = None) -> list[Any] | None:
+    """The values that its `const` and `enum` allow, if it has either; with `kind`, of that type."""
+    values = schema["enum"] if isinstance(schema.get("enum"), list) else None
+    if "const" in schema:
+        values = [schema["const"]] if values is None or schema["const"] in values else []
+    return values and [value for value in values if kind is None or kind in types_of_value(value)]
 
 
-def constants(schema: Json) -> list[Any] | None:
-    """The values of its `const` or `enum` that are of its `type`, if it has either."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if not isinstance(values, list):
-        return None
-    kind = schema.get("type")
-    return [value for value in values if kind is None or kind in types_of_value(value)]
-
-
-def types_of(schema: Any, root: Json) -> set[str]:
-    """The JSON types that a schema names or whose values it lists. Empty if it allows any."""
-    kinds: set[str] = set()
-    for each in alternatives(schema, root):
-        if isinstance(kind := each.get("type"), str):
-            kinds.add(kind)
-        elif values := constants(each):
-            kinds |= {_TYPES[type(value)] for value in values}
-        else:
-            return set()
-    return kinds
+def named_types(schema: Json) -> set[str]:
+    """The types that its `type` allows. A number may be an integer."""
+    given = schema.get("type")
+    names = given if isinstance(given, list) else [given]
+    kinds = {kind for kind in TYPES if kind in names} or set(TYPES)
+    return kinds | {"integer"} if "number" in kinds else kinds
 
 
 def types_of_value(value: Any) -> tuple[str, ...]:
@@ -121,19 +127,27 @@ def properties_of(schema: Json) -> Json:
     return properties if isinstance(properties, dict) else {}
 
 
-def _branches(node: Json, root: Json) -> tuple[str, list[Any]]:
-    """The keyword by which a schema stands for other schemas, if any, and those."""
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        target: Any = root
-        for step in unquote(reference).split("/")[1:]:
+def resolve(reference: Any, root: Json) -> Any:
+    """The schema that a `$ref` points to in `root`, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list) and re.fullmatch("[0-9]{1,9}", step):
+            target = target[int(step)] if int(step) < len(target) else None
+        else:
             name = step.replace("~1", "/").replace("~0", "~")
             target = target.get(name) if isinstance(target, dict) else None
-        if target is not None:
-            return "$ref", [target]
-    for key in ("anyOf", "oneOf", "allOf"):
-        if isinstance(given := node.get(key), list) and (key != "allOf" or len(given) == 1):
-            return key, given
-    return "", []
+    return target if isinstance(target, dict | bool) else None
+
+
+def unions(schema: Json, root: Json) -> Iterator[tuple[str, list[Any]]]:
+    """Lists of other schemas, each with its keyword. A value must fit a schema of every list."""
+    if (target := resolve(schema.get("$ref"), root)) is not None:
+        yield "$ref", [target]
+    for key in ("allOf", "anyOf", "oneOf"):
+        if isinstance(given := schema.get(key), list) and given:
+            yield from ((key, [each]) for each in given) if key == "allOf" else [(key, given)]
 
 
 def _rewrite(node: Any, change: Callable[[Json], Json]) -> Any:

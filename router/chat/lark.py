@@ -2,19 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...wire import worker_pb2 as pb
+from ..limits import MAX_GRAMMAR_BYTES, over_limit
 from .conversation import Schema, TextConstraint
-from .json_schema import enforceable
+from .json_schema import Json, enforceable, standalone
 
 # JSON may have only the spacing that models are trained on. Given the choice, a small model can
 # write whitespace until the token limit.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PARAMETER_BITS = 64  # of a parametric rule
+_STEP_BYTES = 64  # what one step through a schema costs, since it may write nothing
 
 
 class LarkWriter:
-    """Collects a grammar's rules. Each method returns an expression to use in further rules."""
+    """Collects a grammar's rules. Each method returns an expression to use in further rules.
+
+    A small schema can stand for a huge grammar, so text and work are charged to one budget.
+    """
 
     def __init__(self, marker_tokens: Mapping[str, int]) -> None:
         """`marker_tokens` has the ids of the markers that are single tokens."""
@@ -24,6 +30,12 @@ class LarkWriter:
         self._grammar = pb.Grammar()
         self._lines = ["ANY: /(?s:.*)/", r"SPACE: /\s*/"]
         self._names: dict[tuple[str, str], str] = {}
+        self._room = MAX_GRAMMAR_BYTES
+
+    def charge(self, steps: int = 0, text: str = "") -> None:
+        self._room -= steps * _STEP_BYTES + len(text.encode())
+        if self._room < 0:
+            raise over_limit(None, MAX_GRAMMAR_BYTES, "bytes of grammar for its tools and schemas")
 
     def finish(self, start: str, end_token: int) -> pb.Grammar:
         self._grammar.source = "\n".join([*self._lines, f"start: {start}"])
@@ -47,7 +59,21 @@ class LarkWriter:
         return f"rule_{len(self._lines) - 1}"
 
     def complete(self, name: str, body: str) -> None:
+        self.charge(text=body)
         self._lines[int(name.removeprefix("rule_"))] = f"{name}: {body}"
+
+    def any_order(self, items: Sequence[tuple[str, bool]]) -> str:
+        """Each expression at most once, and once if it is required. Too many keep their order."""
+        if not 1 < len(items) <= _PARAMETER_BITS:
+            return self.rule(" ".join(item + "?" * (not needed) for item, needed in items) or '""')
+        # A parametric rule, whose parameter has a bit for each item that has been written.
+        name, required = f"rule_{len(self._lines)}", sum(needed for _, needed in items)
+        ways = ['""' + (f" %if is_ones([0:{required}])" if required else "")]
+        for bit, (item, _) in enumerate(sorted(items, key=lambda item: not item[1])):
+            ways.append(f"{item} {name}::set_bit({bit}) %if bit_clear({bit})")
+        self._lines.append(f"{name}::_ : {' | '.join(ways)}")
+        self.charge(text=self._lines[-1])
+        return f"{name}::0x0"
 
     def text(self, text: str) -> str:
         """Exactly this text, with each marker in it as its token."""
@@ -69,6 +95,10 @@ class LarkWriter:
         value = enforceable(schema) | {"x-guidance": options}
         return self.rule(f"%json {json.dumps(value)}", schema.param)
 
+    def json_part(self, part: Json, root: Schema) -> str:
+        """JSON that fits a part of `root`, which may refer to other parts."""
+        return self.json(standalone(part, root, lambda: self.charge(steps=1)))
+
     def answer(self, answer: Schema | TextConstraint) -> str:
         if isinstance(answer, Schema):
             return self.json(answer)
@@ -79,6 +109,7 @@ class LarkWriter:
         return self.rule(one_of(map(spell, answer.texts)), answer.param)
 
     def _define(self, prefix: str, options: str, body: str) -> str:
+        self.charge(text=body)
         if (key := (prefix + options, body)) not in self._names:
             self._names[key] = f"{prefix}{len(self._lines)}"
             self._lines.append(f"{self._names[key]}{options}: {body}")

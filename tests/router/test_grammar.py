@@ -150,6 +150,23 @@ def test_a_model_may_think_before_it_is_held_to_a_schema(tmp_path, added, cue, e
     assert admitted(LocalChat(tmp_path), replies, **fields) == expected
 
 
+@pytest.mark.parametrize("added", [(), QWEN_TOKENS])
+def test_a_few_newlines_may_surround_a_thought_and_calls(tmp_path, added):
+    write_text_only(tmp_path, TEMPLATES["thinking"], added=added)
+    chat = LocalChat(tmp_path)
+    call = chat.format.tools.write([OSLO])
+    for reply in ("_<think>Hm</think>CALL", "<think>Hm</think>_CALL", "_CALL", "CALL_"):
+        replies = [reply.replace("_", "\n" * n).replace("CALL", call) for n in (0, 1, 5)]
+        assert admitted(chat, replies, tool_choice="required") == [True, True, False], reply
+
+
+def test_only_a_thought_is_followed_by_newlines_before_a_choice(tmp_path):
+    write_text_only(tmp_path, TEMPLATES["thinking"], added=QWEN_TOKENS)
+    replies = ["  a", "\n<think>Hm</think>\n\n  a", "\n  a"]
+    fields = {"tools": [], "structured_outputs": {"choice": ["  a"]}}
+    assert admitted(LocalChat(tmp_path), replies, **fields) == [True, True, False]
+
+
 def test_plain_auto_has_no_grammar_whatever_the_schemas(chat):
     tools = [tool("weather", parameters={"type": "object", "not": {"required": ["a"]}})]
     assert chat.job(ASK, tools=tools).prompts[0].grammar is None

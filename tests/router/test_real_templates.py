@@ -10,7 +10,7 @@ import transformers
 from tests.support.chat_models import user
 from tests.support.real_templates import real_templates, write_text_files
 from tests.support.turns import LocalChat
-from warmturn.router.chat.conversation import ReplyRules, Tool
+from warmturn.router.chat.conversation import Call, Conversation, Message, ReplyRules, Tool
 from warmturn.router.chat.reply_parser import ReplyParser
 from warmturn.router.text.stop_strings import StopStrings
 
@@ -162,9 +162,8 @@ def own_calls(chat, count):
     if chat.format.is_generic:
         return written
     # DeepSeek's templates take arguments only as text, and some write calls only without content.
-    for content, arguments in [
-        (c, a) for a in (ARGUMENTS, json.dumps(ARGUMENTS)) for c in ("", None)
-    ]:
+    as_text = json.dumps(ARGUMENTS, ensure_ascii=False)
+    for content, arguments in [(c, a) for a in (ARGUMENTS, as_text) for c in ("", None)]:
         question, reply = conversation(chat, "uC")
         reply["content"], reply["tool_calls"] = content, reply["tool_calls"][:count]
         for call in reply["tool_calls"]:
@@ -174,7 +173,7 @@ def own_calls(chat, count):
             "count" in text
             and (at := text.find(written[:4] if written[0] in " {" else format.markers[0])) >= 0
         ):
-            return re.split("|".join(map(re.escape, chat.ends)), text[at:])[0].rstrip()
+            return re.split("|".join(map(re.escape, chat.ends)), text[at:])[0]
     return written
 
 
@@ -233,6 +232,72 @@ def test_the_grammar_takes_a_reply_in_the_formats_syntax_and_no_wrong_type(chats
                     taken,
                     text,
                 )
+
+    for_each(chats, check)
+
+
+def own_reply(chat, thinks, count):
+    """All that the template writes after its prompt for a reply with calls, or None if it does
+    not write that prompt again.
+    """
+    switches = dict.fromkeys(chat.format.reasoning_control.switches, thinks)
+    tools, question = [Tool("edit", "", PARAMETERS, True, "")], Message("user", "Hi")
+    arguments = json.dumps(ARGUMENTS, ensure_ascii=False)
+    calls = tuple(Call(f"{n:09}", "edit", arguments) for n in range(count))
+    reply = Message("assistant", "", "Let me see." * thinks, calls)
+    render, variables = chat.format.layout.render, VARIABLES | switches
+    prompt = render(Conversation([question], tools, variables))
+    whole = render(Conversation([question, reply], tools, variables, add_generation_prompt=False))
+    if not whole.startswith(prompt):
+        return None, switches
+    return re.split("|".join(map(re.escape, chat.ends)), whole[len(prompt) :])[0], switches
+
+
+def is_admitted(chat, text, **fields):
+    matcher, tokens = chat.matcher([user("Hi")], **fields), chat.encode(text)
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def test_the_grammar_takes_a_reply_as_its_template_writes_it(chats):
+    strict = [{"type": "function", "function": FUNCTION | {"strict": True}}]
+    whole = set()
+
+    def check(chat):
+        for count in (1, 2) if chat.format.tools.parallel else (1,):
+            before, _ = opening(chat, start_of(chat, [user("Hi")]), "Let me see.")
+            replies = [(before + own_calls(chat, count), {})]
+            if not chat.format.is_generic:
+                replies += [own_reply(chat, thinks, count) for thinks in (True, False)]
+            for place, (text, switches) in enumerate(replies):
+                for choice in ("auto", "required") if text is not None else ():
+                    fields = {"tool_choice": choice, "chat_template_kwargs": switches}
+                    # One template prints a list as Python does, and a grammar allows only JSON.
+                    as_json = text.replace("['a']", '["a"]')
+                    assert is_admitted(chat, as_json, tools=strict, **fields), (choice, text)
+                    whole.update([chat.expected_format] if place else [])
+
+    for_each(chats, check)
+    assert whole >= {"glm45", "hermes", "minimax_m2", "mistral", "qwen3_coder"}
+
+
+def test_the_grammar_takes_an_answer_in_the_models_wrapping(chats):
+    answer = '{"text": "a"}'
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": PARAMETERS}}}
+
+    def check(chat):
+        tags = chat.format.reasoning
+        if tags and tags.answer_opener:
+            text = f"<think>Hm</think><response>{answer}</response>"
+            call = f"<think>Hm</think><response>{own_calls(chat, 1)}</response>"
+            assert is_admitted(chat, call, tools=TOOLS, tool_choice="required")
+            assert is_admitted(chat, call, tools=TOOLS, parallel_tool_calls=False)
+        elif chat.expected_format == "harmony":
+            text = f"<|channel|>final <|constrain|>json<|message|>{answer}"
+        else:
+            return
+        assert is_admitted(chat, text, **fields)
+        _, reply = chat.reply([user("Hi")], chat.encode(text + chat.ends[0]), **fields)
+        assert reply["content"] == answer
 
     for_each(chats, check)
 

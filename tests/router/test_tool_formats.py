@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema_rs
 import llguidance
@@ -14,7 +15,7 @@ from tests.router.test_reply_parser import FRAGMENTS, seeded, split
 from tests.support.chat_models import closed_object
 from warmturn.common.errors import RequestError
 from warmturn.decode.grammar.matcher import read_tokenizer
-from warmturn.router.chat.conversation import Arguments, ReplyRules, Tool
+from warmturn.router.chat.conversation import Arguments, ReplyRules, TextConstraint, Tool
 from warmturn.router.chat.lark import LarkWriter
 from warmturn.router.chat.reasoning import THINK, find_reasoning_format
 from warmturn.router.chat.reply_parser import ReplyParser
@@ -73,6 +74,9 @@ XML = "<function=time>\n<parameter=city>\nOslo\n</parameter>\n</function>"
         (QWEN, f"So.\n{XML}\n</tool_call>\nDone", "So.Done"),
         (QWEN, "<tool_call><function=time><parameter=city>Oslo</function></tool_call>", ""),
         (QWEN, "<tool_call><function=time><parameter=city>Oslo</parameter>", ""),
+        (QWEN, f"<tool_call>\n{XML.removesuffix('</function>')}</tool_call>", ""),
+        (QWEN, "<tool_call>\n<function=time>\n<parameter=city>\nOslo\n</tool_call>", ""),
+        (GLM, "<tool_call>time<arg_key>city</arg_key><arg_value>Oslo</tool_call>", ""),
         (GLM, "<tool_call>time<arg_key>city</arg_key> <arg_value>Oslo</arg_value></tool_call>", ""),
         (GEMMA, '<|tool_call>call:time{ city: "Oslo", }<tool_call|>call: me', "call: me"),
         (GEMMA, '<|tool_call>call:time{<|"|>city<|"|>:Oslo}', ""),
@@ -112,6 +116,7 @@ def test_calls_as_models_write_them(format, text, content):
         ),
         ("days", "12", 12),
         ("days", "some", "some"),
+        pytest.param("days", "9" * 400 + "+1j", "9" * 400 + "+1j", id="overflow"),
         ("exact", "True", True),
         ("more", "{'a': [None, 'b']}", {"a": [None, "b"]}),
         ("more", "{'a': os.getcwd()}", "{'a': os.getcwd()}"),
@@ -137,6 +142,75 @@ def test_an_unquoted_value_gets_its_type_from_the_schema(format, key, text, valu
 )
 def test_what_is_no_call_stays_content(format, text):
     assert read_values(format, text) == ("", text, [])
+
+
+@pytest.mark.parametrize("format", [QWEN, GLM, MINIMAX])
+@pytest.mark.parametrize("count", [1, -1])
+def test_a_missing_closer_does_not_merge_arguments(format, count):
+    calls = [("time", {"city": "Oslo", "days": 2}), *OSLO]
+    text = format.write(calls).replace(format.after_value, "\n", count)
+    assert read_values(format, text) == ("", "", calls)
+
+
+@pytest.mark.parametrize("format", [QWEN, MINIMAX])
+def test_a_missing_end_of_a_call_does_not_merge_calls(format):
+    text = format.write(OSLO * 2).replace(format.after_arguments, "")
+    assert read_values(format, text) == ("", "", OSLO * 2)
+
+
+@pytest.mark.parametrize("format", [QWEN, GLM, MINIMAX])
+def test_under_a_grammar_a_value_may_hold_other_tags(format):
+    call = format.write([("time", {"days": 2})])
+    calls = [("time", {"city": call.replace(format.after_value, ""), "more": {"a": call}})]
+    tools = [replace(TOOLS[0], strict=True)]
+    assert read_values(format, format.write(calls), tools=tools) == ("", "", calls)
+
+
+def test_a_tools_schema_is_walked_once_for_all_of_a_replys_calls():
+    class Counted(dict):
+        walks = 0
+
+        def items(self):
+            self.walks += 1
+            return super().items()
+
+    properties = Counted(SCHEMA["properties"])
+    tools = [Tool("time", "", {"properties": properties, "anyOf": [{}, {}, {}]}, False, "")]
+    assert read_values(QWEN, QWEN.write(OSLO * 3), tools=tools)[2] == OSLO * 3
+    assert properties.walks == 2  # `read_values` reads two replies
+
+
+@pytest.mark.parametrize("format", [HERMES, KIMI, find_tool_format("mistral", "[ARGS]")])
+def test_strings_that_never_close_are_read_in_linear_work(format, monkeypatch):
+    def read_broken(count):
+        reader, reads = parser(format), []
+        at = reader.stream.cursor.at
+        monkeypatch.setattr(reader.stream.cursor, "at", lambda *a: reads.append(1) or at(*a))
+        text = format.write([("time", "HERE")]).replace('"HERE"', "HERE")
+        text = text.replace("HERE", r"{\"city\": 1}") * count
+        reader.add(text)
+        reader.finish(cut=False)
+        calls = reader.given.message().calls
+        assert len(calls) == count
+        assert sum(len(call.arguments) for call in calls) < len(text)
+        return len(reads)
+
+    assert read_broken(200) < 2.2 * read_broken(100)
+
+
+@pytest.mark.parametrize("format", [HERMES, KIMI, DEEPSEEK])
+def test_a_string_that_closes_may_hold_a_marker(format):
+    calls = [("time", {"city": f'a {format.markers[0]} "b"'})]
+    assert read_values(format, format.write(calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize(("gap", "choice"), [("\n\n", "  a"), ("", " a "), ("", "\na")])
+def test_a_choice_keeps_its_space_after_a_thought(gap, choice):
+    rules = ReplyRules(answer=TextConstraint("choice", [choice], ""))
+    reader = ReplyParser(HERMES, rules, THINK, "free", StopStrings(()))
+    reader.add(f"<think>Hm</think>{gap}{choice}")
+    reader.finish(cut=False)
+    assert reader.given.message().content == choice
 
 
 def test_a_call_in_a_thought_that_never_closes_is_a_call():
@@ -259,7 +333,7 @@ STRICT = closed_object(
 STRICT["properties"] = {"any": {"type": "boolean"}} | STRICT["properties"] | {"zero": {"const": 0}}
 
 
-def compile_grammar(folder, format, tools, tags_are_tokens):
+def compile_grammar(folder, format, tools, tags_are_tokens, **rules):
     """A matcher for forced calls, and its tokenizer: of bytes, and perhaps of the tags."""
     alphabet = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     inner = Tokenizer(models.BPE({piece: id_ for id_, piece in enumerate(alphabet)}, []))
@@ -269,12 +343,24 @@ def compile_grammar(folder, format, tools, tags_are_tokens):
     inner.add_special_tokens(["<eos>", *sorted(tags if tags_are_tokens else ())])
     inner.save(str(folder / "tokenizer.json"))
     tokens = {t.content: id_ for id_, t in inner.get_added_tokens_decoder().items() if id_}
-    lark, rules = LarkWriter(tokens), ReplyRules(tools, tools, must_call=True)
+    lark, rules = LarkWriter(tokens), ReplyRules(tools, tools, must_call=True, **rules)
     source = lark.finish(format.reply_grammar(lark, rules, None, "free"), 0).source
     tokenizer = read_tokenizer(folder / "tokenizer.json", inner.get_vocab_size(), 0)
     matcher = llguidance.LLMatcher(tokenizer, source, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher, inner
+
+
+def admits(grammar, text):
+    matcher, tokens = grammar[0].deep_copy(), grammar[1].encode(text).ids
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@each_format
+def test_a_grammar_allows_a_tools_short_name(tmp_path, format):
+    grammar = compile_grammar(tmp_path, format, TOOLS[:1], True, aliases={"t": "time", "u": "x"})
+    verdicts = [admits(grammar, format.write([(name, {})])) for name in ("time", "t", "u")]
+    assert verdicts == [True, True, False]
 
 
 @each_format

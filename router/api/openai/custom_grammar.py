@@ -10,6 +10,7 @@ import re
 from ...limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from .schemas import CustomFormat
 
+_LEAST_ROOM, _GROWTH = 32 << 10, 8
 _STRING = r'"(?:\\.|[^"\\\n])*"'
 _TOKEN = re.compile(
     r"[ \t\r]+|(?://|#).*|->[ \t]*\w+"  # space, comments and aliases say nothing of the text
@@ -45,7 +46,8 @@ _COMMON = {
 def pattern_of(format: CustomFormat) -> str | None:
     """None for a Lark grammar that is recursive or too large, or has what is not read here."""
     if format.syntax == "regex":
-        return f"^(?:{format.definition.removeprefix('^').removesuffix('$')})$"
+        body = re.sub(r"(\\.)|\A\^|\$\Z", r"\1", format.definition, flags=re.S)
+        return f"^(?:{body})$"
     try:
         return f"^{_Inliner(format.definition).expand('start', 0)}$"
     except (KeyError, ValueError):
@@ -56,7 +58,9 @@ class _Inliner:
     def __init__(self, grammar: str) -> None:
         self._rules: dict[str, list[re.Match[str]]] = {}
         self._expanded: dict[str, str] = {}
-        self._room = MAX_SCHEMA_BYTES  # for all the expansions, since each may double the last
+        # For all the expansions, since each may double the last. It grows with the grammar, so
+        # that the limits on a request's tools bound the expansions of all of them together.
+        self._room = min(_LEAST_ROOM + _GROWTH * len(grammar), MAX_SCHEMA_BYTES)
         body: list[re.Match[str]] = []
         for token in _TOKEN.finditer(re.sub(r"(?m)^[ \t]+", "", grammar)):
             if token.lastgroup == "defined":

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ..conversation import Call, ReplyRules, ReplyStart
+from ..conversation import Call, ReplyRules, ReplyStart, Tool
 from ..cursor import Reading
 from ..lark import LarkWriter
 from ..reasoning import ReasoningFormat
@@ -67,6 +67,12 @@ class ToolFormat(ABC):
             f"You can use these tools:\n<tools>\n{listed}\n</tools>\n"
             f"To use a tool, reply in this form:\n{example}"
         )
+
+
+def names_of(tool: Tool, rules: ReplyRules) -> list[str]:
+    """The names by which a model may call a tool."""
+    aliases = [alias for alias, name in rules.aliases.items() if name == tool.name]
+    return [tool.name, *(a for a in aliases if all(a != other.name for other in rules.offered))]
 
 
 def to_json(value: Any) -> str:

@@ -1,6 +1,6 @@
 """Formats in which fixed text frames a call's name and its arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,12 @@ from ..cursor import Cursor, Reading, ignore
 from ..json_schema import arguments_schema
 from ..lark import LarkWriter, literal, one_of
 from ..reply_stream import ReplyStream
-from .base import NamedCall, to_json
-from .json_values import read_json
+from .base import NamedCall, names_of, to_json
+from .json_values import JsonReader
 from .marked import MarkedCalls, ReadCalls
+
+# Emits the arguments of a call to the named tool as JSON, and returns whether they were whole.
+ReadArguments = Callable[[str], Reading[bool]]
 
 
 class FramedCalls(MarkedCalls):
@@ -48,13 +51,18 @@ class FramedCalls(MarkedCalls):
             yield from cursor.comes_next(self.after_arguments)
         )
 
-    def read_arguments(self, reply: ReplyStream, name: str) -> Reading[bool]:
-        """Emits the arguments as JSON, and returns whether they were whole."""
-        yield from reply.cursor.skip_space()
-        if (yield from reply.cursor.peek()) != "{":
-            reply.add_arguments("{}")
-            return True
-        return (yield from read_json(reply.cursor, reply.add_arguments, self._boundaries()))
+    def arguments_reader(self, reply: ReplyStream) -> ReadArguments:
+        """One reader serves all of a reply's calls."""
+        values = JsonReader(reply.cursor, self._boundaries())
+
+        def read(name: str) -> Reading[bool]:
+            yield from reply.cursor.skip_space()
+            if (yield from reply.cursor.peek()) != "{":
+                reply.add_arguments("{}")
+                return True
+            return (yield from values.read(reply.add_arguments))
+
+        return read
 
     def arguments_grammar(self, lark: LarkWriter, schema: Schema) -> str:
         return lark.json(schema)
@@ -72,7 +80,7 @@ class FramedCalls(MarkedCalls):
 
     def calls_grammar(self, lark: LarkWriter, rules: ReplyRules) -> str:
         each = one_of(
-            f"{self.name_grammar(tool.name)} {lark.text(self.after_name)} "
+            f"{one_of(map(self.name_grammar, names_of(tool, rules)))} {lark.text(self.after_name)} "
             + self.arguments_grammar(lark, arguments_schema(tool, rules))
             for tool in rules.allowed
         )
@@ -90,7 +98,7 @@ class FramedCalls(MarkedCalls):
         return f"{opening} {call} ({separator} {call})* {closing}"
 
     def call_reader(self, reply: ReplyStream) -> ReadCalls:
-        return partial(self._read_group, reply)
+        return partial(self._read_group, reply, self.arguments_reader(reply))
 
     def _between(self) -> str:
         if self.grouped:
@@ -102,13 +110,13 @@ class FramedCalls(MarkedCalls):
         later = self.before_name.split()[:1] if self.closing else []
         return [*self.after_arguments.split()[-1:], *later, *self.closing.split(), *self.markers]
 
-    def _read_group(self, reply: ReplyStream, marker: str) -> Reading[bool]:
+    def _read_group(self, reply: ReplyStream, read: ReadArguments, marker: str) -> Reading[bool]:
         """After a reply's first call, one that cannot be read is dropped."""
         cursor, origin, is_slip = reply.cursor, reply.cursor.position, marker in self.slips
         cursor.position -= len(marker) if is_slip else 0
         before = reply.calls
         while (yield from cursor.take_words(self.before_name)):
-            is_call = yield from self._read_call(reply, must_be_known=is_slip)
+            is_call = yield from self._read_call(reply, read, must_be_known=is_slip)
             if not (is_call or reply.calls > before or (reply.calls and not is_slip)):
                 break
             if not (is_call and (yield from cursor.take_words(self.after_arguments))):
@@ -125,7 +133,9 @@ class FramedCalls(MarkedCalls):
             cursor.position = origin
         return is_read or cursor.cut
 
-    def _read_call(self, reply: ReplyStream, must_be_known: bool) -> Reading[bool]:
+    def _read_call(
+        self, reply: ReplyStream, read: ReadArguments, must_be_known: bool
+    ) -> Reading[bool]:
         cursor = reply.cursor
         yield from cursor.skip_space()
         name = self.read_name((yield from cursor.word()))
@@ -136,7 +146,7 @@ class FramedCalls(MarkedCalls):
         if not (yield from self.arguments_follow(cursor)):
             return False
         reply.start_call(name)
-        is_whole = yield from self.read_arguments(reply, name)
+        is_whole = yield from read(name)
         reply.unfinished += not is_whole
         return True
 

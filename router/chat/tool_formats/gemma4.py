@@ -5,23 +5,26 @@ Arguments are like JSON with no space, bare keys in sorted order, and a token fo
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...limits import MAX_SCHEMA_DEPTH
 from ..conversation import Schema
 from ..cursor import Cursor, Reading
-from ..json_schema import Json, alternatives, constants
-from ..lark import LarkWriter, literal, one_of
+from ..json_schema import Json
+from ..lark import LarkWriter, one_of
 from ..reply_stream import ReplyStream
+from .alternatives import Alternatives
 from .base import as_object, to_json
-from .framed import FramedCalls
+from .framed import FramedCalls, ReadArguments
 from .json_values import escaped, read_json
-from .unquoted import check_keywords, count_of, members_of, string_terminal
+from .unquoted import count_of, members_of, refuse_empty, string_terminal
 
 _QUOTE = '<|"|>'
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _PYTHON_WORDS = {"None": "null", "True": "true", "False": "false"}
-_TYPES = "string", "number", "boolean", "null", "array", "object"
+# Any other key is quoted, or the reader would take a part of it for syntax.
+_BARE_KEY = re.compile(r'[^\s"\[\]{}<:,](?:[^}<:,]*[^\s}<:,])?')
 
 
 class Gemma4Calls(FramedCalls):
@@ -41,7 +44,10 @@ class Gemma4Calls(FramedCalls):
     def arguments_follow(self, cursor: Cursor) -> Reading[bool]:
         return (yield from cursor.after_space()) == "{"
 
-    def read_arguments(self, reply: ReplyStream, name: str) -> Reading[bool]:
+    def arguments_reader(self, reply: ReplyStream) -> ReadArguments:
+        return partial(self._read_arguments, reply)
+
+    def _read_arguments(self, reply: ReplyStream, name: str) -> Reading[bool]:
         cursor, emit = reply.cursor, reply.add_arguments
         opened: list[str] = []
         previous = ""  # the last sign, or nothing after a value
@@ -61,16 +67,20 @@ class Gemma4Calls(FramedCalls):
             previous = sign if sign in "{[:," else ""
 
     def arguments_grammar(self, lark: LarkWriter, schema: Schema) -> str:
-        return _ValueGrammar(lark, schema).value(schema.value, 0)
+        return _ValueGrammar(lark, schema).arguments()
 
 
 def _write(value: Any) -> str:
     if isinstance(value, dict):
         keys = sorted(value, key=str.lower)
-        return "{" + ",".join(f"{key}:{_write(value[key])}" for key in keys) + "}"
+        return "{" + ",".join(f"{_write_key(key)}:{_write(value[key])}" for key in keys) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_write, value)) + "]"
     return _QUOTE + value + _QUOTE if isinstance(value, str) else to_json(value)
+
+
+def _write_key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(key) else _write(key)
 
 
 def _read_scalar(reply: ReplyStream, is_key: bool) -> Reading[bool]:
@@ -82,7 +92,7 @@ def _read_scalar(reply: ReplyStream, is_key: bool) -> Reading[bool]:
         return found
     if (yield from cursor.peek()) == '"':
         return (yield from read_json(cursor, emit))
-    start, ends = cursor.position, ":,}]<" if is_key else ",}]<"
+    start, ends = cursor.position, ":,}<" if is_key else ",}]<"
     while (end := (yield from cursor.peek())) not in ends:
         cursor.position += 1
     if not (end and (word := cursor.since(start).strip())):
@@ -97,58 +107,68 @@ class _ValueGrammar:
 
     def __init__(self, lark: LarkWriter, root: Schema) -> None:
         self._lark, self._root = lark, root
-        self._rules: dict[int, str] = {}  # by the id of a schema, which `root` keeps alive
+        self._alternatives = Alternatives(lark, root)
+        self._rules: dict[int, tuple[list[Json], str]] = {}  # by the id of a list, which is kept
 
-    def value(self, schema: Any, depth: int) -> str:
-        if depth > MAX_SCHEMA_DEPTH and not self._root.strict:
-            schema = True
-        if id(schema) not in self._rules:
-            if depth > MAX_SCHEMA_DEPTH + 1 and schema is not True:
-                check_keywords({"$ref": True}, self._root, ())
-            name = self._rules[id(schema)] = self._lark.declare()
-            ways = [
-                way for s in alternatives(schema, self._root.value) for way in self._ways(s, depth)
-            ]
-            self._lark.complete(name, one_of(ways) if ways else self.value(True, depth))
-        return self._rules[id(schema)]
+    def arguments(self) -> str:
+        objects = [s for s in self._alternatives.of(self._root.value) if s["type"] == "object"]
+        if not objects:
+            refuse_empty(self._alternatives)
+        return self._union(objects or [{"type": "object"}], 0)
 
-    def _ways(self, schema: Json, depth: int) -> list[str]:
-        lark, root = self._lark, self._root
-        if (values := constants(schema)) is not None:
-            return [lark.text(_write(value)) for value in values]
-        ways = []
-        for kind in [schema["type"]] if "type" in schema else _TYPES:
-            if kind == "string":
-                ways.append(
-                    f"{lark.text(_QUOTE)} {lark.until(_QUOTE, string_terminal(schema, root))}"
-                )
-            elif kind == "array":
-                ways.append(self._array(schema, depth))
-            elif kind == "object":
-                ways.append(self._object(schema, depth))
-            else:
-                ways.append(lark.json(Schema(schema | {"type": kind}, root.param, root.strict)))
-                ways += ['"None"'] if kind == "null" else []  # as some templates print it
-        return ways
+    def _value(self, schema: Any, depth: int) -> str:
+        found, anything = self._alternatives.of(schema), self._alternatives.of(True)
+        if depth > MAX_SCHEMA_DEPTH and found is not anything and id(found) not in self._rules:
+            self._alternatives.refuse(["$ref"])
+            found = anything
+        return self._union(found, depth)
+
+    def _union(self, found: list[Json], depth: int) -> str:
+        if id(found) not in self._rules:
+            self._rules[id(found)] = found, (name := self._lark.declare())
+            ways = [self._lark.rule(way) for each in found if (way := self._way(each, depth))]
+            if not ways:
+                refuse_empty(self._alternatives)
+            self._lark.complete(name, one_of(ways) if ways else self._value(True, depth))
+        return self._rules[id(found)][1]
+
+    def _way(self, schema: Json, depth: int) -> str:
+        lark, kind = self._lark, schema["type"]
+        if kind == "string":
+            allowed = string_terminal(schema, self._alternatives, _QUOTE)
+            return allowed and f"{lark.text(_QUOTE)} {lark.until(_QUOTE, allowed)}"
+        if "enum" in schema:
+            return one_of(lark.text(_write(value)) for value in schema["enum"])
+        if kind == "array":
+            return self._array(schema, depth)
+        if kind == "object":
+            return self._object(schema, depth)
+        # Some templates print null as None.
+        return lark.json_part(schema, self._root) + (' | "None"' if kind == "null" else "")
 
     def _array(self, schema: Json, depth: int) -> str:
-        check_keywords(schema, self._root, ["uniqueItems", "prefixItems", "contains"])
-        item = self.value(schema.get("items", True), depth + 1)
+        self._alternatives.refuse(schema.keys() & {"uniqueItems", "prefixItems", "contains"})
+        if isinstance(items := schema.get("items", True), list):
+            self._alternatives.refuse(["items"])
+        items = True if "prefixItems" in schema else items
         least, most = count_of(schema, "minItems") or 0, count_of(schema, "maxItems")
-        if most == 0:
+        if most == 0 or not (least or self._alternatives.of(items)):
             return '"[" "]"'
+        item = self._value(items, depth + 1)
         more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else most - 1}}}'
         return f'"[" ({item} {more if most != 1 else ""}){"" if least else "?"} "]"'
 
     def _object(self, schema: Json, depth: int) -> str:
-        members, is_open = members_of(schema, self._root)
+        members, is_open = members_of(schema, self._alternatives)
         if is_open:
-            pair = f"/[^\\s<>{{}}\\[\\]:,]+:/ {self.value(True, depth + 1)}"
+            pair = rf'/[^\s\x1c-\x1f"<>{{}}\[\]:,]+:/ {self._value(True, depth + 1)}'
             return f'"{{" ({pair} ("," {pair})*)? "}}"'
         # From the last key back: the rest of the object, as its first key and after an earlier one.
         first = rest = '""'
         for key, value, is_required in sorted(members, key=lambda m: m[0].lower(), reverse=True):
-            pair = f"{literal(key + ':')} {self.value(value, depth + 1)}"
+            if _QUOTE in key:
+                self._alternatives.refuse(["properties"])
+            pair = f"{self._lark.text(_write_key(key) + ':')} {self._value(value, depth + 1)}"
             first = self._lark.rule(f"{pair} {rest}" + ("" if is_required else f" | {first}"))
             rest = self._lark.rule(f'("," {pair}){"" if is_required else "?"} {rest}')
         return f'"{{" {first} "}}"'

@@ -7,14 +7,14 @@
 import re
 from collections.abc import Sequence
 
-from ..conversation import ReplyRules, ReplyStart
+from ..conversation import ReplyRules, ReplyStart, Schema
 from ..cursor import Emit, Reading, ignore
 from ..json_schema import arguments_schema
 from ..lark import LarkWriter, literal, one_of
 from ..reasoning import ReasoningFormat
 from ..reply_stream import ReplyStream
-from .base import NamedCall, ToolFormat, to_json
-from .json_values import read_json
+from .base import NamedCall, ToolFormat, names_of, to_json
+from .json_values import JsonReader
 
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
@@ -47,7 +47,7 @@ class HarmonyCalls(ToolFormat):
         return f"{_START}assistant{_CHANNEL}analysis{_MESSAGE}{text}{_END}"
 
     def read_reply(self, reply: ReplyStream) -> Reading[None]:
-        cursor = reply.cursor
+        cursor, values = reply.cursor, JsonReader(reply.cursor, [_END])
         spoken: set[Emit] = set()
         has_header = reply.start != "continuing"
         while (yield from cursor.after_space()):
@@ -58,7 +58,7 @@ class HarmonyCalls(ToolFormat):
                     return
             recipient = _RECIPIENT.search(text := "".join(header))
             if recipient and reply.rules.allowed:
-                yield from self._read_call(reply, recipient[1])
+                yield from self._read_call(reply, recipient[1], values)
             else:
                 reply.thinking = bool(recipient) or f"{_CHANNEL}analysis" in text
                 emit = reply.add_reasoning if reply.thinking else reply.add_content
@@ -78,7 +78,8 @@ class HarmonyCalls(ToolFormat):
         answer = lark.answer(rules.answer) if rules.answer else text
         if start == "continuing":
             return answer
-        ways = [] if rules.must_call else [f"{header('final')} {answer}"]
+        kind = _json_kind(lark) if isinstance(rules.answer, Schema) else lark.text(_MESSAGE)
+        ways = [] if rules.must_call else [f'{lark.text(_CHANNEL)} "final" {kind} {answer}']
         aside = f"{lark.until(_END)} {lark.text(f'{_START}assistant')}"
         if rules.allowed:
             remark = f"({header('commentary')} {aside})?" if rules.allows_prose else ""
@@ -88,10 +89,10 @@ class HarmonyCalls(ToolFormat):
     def _call_grammar(self, lark: LarkWriter, rules: ReplyRules) -> str:
         """The recipient may come before or after the channel."""
         channel = f'{lark.text(_CHANNEL)} "commentary"'
-        kind = f'(" "? {lark.text(_CONSTRAIN)} "json" | " json")? {lark.text(_MESSAGE)}'
+        kind = _json_kind(lark)
         calls = []
         for tool in rules.allowed:
-            recipient = literal(f" to=functions.{tool.name}")
+            recipient = one_of(literal(f" to=functions.{name}") for name in names_of(tool, rules))
             arguments = lark.json(arguments_schema(tool, rules))
             calls.append(f"({channel} {recipient} | {recipient} {channel}) {kind} {arguments}")
         return lark.rule(one_of(calls))
@@ -102,12 +103,12 @@ class HarmonyCalls(ToolFormat):
                 return True
         return reply.cursor.cut
 
-    def _read_call(self, reply: ReplyStream, name: str) -> Reading[None]:
+    def _read_call(self, reply: ReplyStream, name: str, values: JsonReader) -> Reading[None]:
         cursor = reply.cursor
         reply.start_call(name)
         yield from cursor.skip_space()
         if (yield from cursor.peek()) == "{":
-            is_whole = yield from read_json(cursor, reply.add_arguments, [_END])
+            is_whole = yield from values.read(reply.add_arguments)
             yield from self._read_text(reply, ignore)
         else:
             is_whole = (yield from self._read_text(reply, reply.add_arguments)) or not cursor.cut
@@ -122,3 +123,8 @@ class HarmonyCalls(ToolFormat):
         elif withheld.endswith(_START):  # it begins the next header
             reply.cursor.position -= len(_START)
         return found
+
+
+def _json_kind(lark: LarkWriter) -> str:
+    """The expression for the end of a JSON message's header."""
+    return f'(" "? {lark.text(_CONSTRAIN)} "json" | " json")? {lark.text(_MESSAGE)}'

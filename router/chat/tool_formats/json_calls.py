@@ -10,13 +10,14 @@ from ..cursor import Reading, ignore
 from ..json_schema import arguments_schema, properties_of
 from ..lark import LarkWriter, literal, one_of
 from ..reply_stream import ReplyStream
-from .base import NamedCall, to_json
-from .json_values import read_json
+from .base import NamedCall, names_of, to_json
+from .json_values import JsonReader, read_json
 from .marked import MarkedCalls, ReadCalls
 
 # Models use either key, whichever they were trained on.
 ARGUMENT_KEYS = ("arguments", "parameters")
 _FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
+_ID = "/[A-Za-z0-9]{9}/"
 _FREE_REREAD = 1 << 16  # characters
 
 
@@ -29,6 +30,7 @@ class JsonCalls(MarkedCalls):
     arguments_key = "arguments"
     arguments_marker = ""  # if set, a call is the marker, the name, this, and the JSON arguments
     id_marker = ""  # in that form, this and an id may follow the name
+    has_id = False  # an "id" may follow the arguments in a call's object
 
     @property
     def syntax(self) -> Sequence[str]:
@@ -61,20 +63,26 @@ class JsonCalls(MarkedCalls):
         def quoted(*strings: str) -> str:
             return one_of(literal(to_json(string)) for string in strings)
 
-        named = f'{quoted("name")} SPACE ":" SPACE {quoted(*(t.name for t in rules.offered))}'
+        names = [*(tool.name for tool in rules.offered), *rules.aliases]
+        named = f'{quoted("name")} SPACE ":" SPACE {quoted(*names)}'
         typed = f'{quoted("type")} SPACE ":" SPACE {quoted("function")}'
         return f'SPACE "{{" SPACE ({named} | {typed} | {quoted(*ARGUMENT_KEYS)}) ANY'
 
     def _call_grammar(self, lark: LarkWriter, tool: Tool, rules: ReplyRules) -> str:
         arguments = lark.json(arguments_schema(tool, rules))
+        names = names_of(tool, rules)
         if self.arguments_marker:
-            id_ = f"({lark.text(self.id_marker)} /[A-Za-z0-9]{{9}}/)?"
-            return f"{literal(tool.name)} {id_} {lark.text(self.arguments_marker)} {arguments}"
-        opening = ["{", '"name"', ": ", to_json(tool.name), ", ", to_json(self.arguments_key), ": "]
-        # The lexer takes the longest match and never goes back. So a call with no marker must be
-        # cut up as a JSON answer is, to compete with one, but be one piece to outlast prose.
-        pieces = opening if rules.answer else ["".join(opening)]
-        return f'{" ".join(map(literal, pieces))} {arguments} "}}"'
+            id_ = f"({lark.text(self.id_marker)} {_ID})?"
+            marker = lark.text(self.arguments_marker)
+            return f"{one_of(map(literal, names))} {id_} {marker} {arguments}"
+        openings = []
+        for name in names:
+            pieces = ["{", '"name"', ": ", to_json(name), ", ", to_json(self.arguments_key), ": "]
+            # The lexer takes the longest match and never goes back. So a call with no marker must
+            # be cut up as a JSON answer is, to compete with one, but be one piece to outlast prose.
+            openings.append(" ".join(map(literal, pieces if rules.answer else ["".join(pieces)])))
+        id_ = rf'(", \"id\": \"" {_ID} "\"")?' if self.has_id else ""
+        return f'{one_of(openings)} {arguments} {id_} "}}"'
 
 
 class _CallReader:
@@ -89,6 +97,7 @@ class _CallReader:
 
     def __init__(self, reply: ReplyStream, format: JsonCalls) -> None:
         self._reply, self._cursor, self._format = reply, reply.cursor, format
+        self._arguments = JsonReader(reply.cursor, format.markers)
         self._accounted = 0  # text before this position is part of a call
         self._likely = False  # unmarked text has begun to name a tool, or one of its parameters
         self._furthest = self._reread = 0
@@ -232,7 +241,7 @@ class _CallReader:
                 self._whole_call(name, value)
             return value is not None
         self._reply.start_call(name)
-        whole = yield from read_json(cursor, self._reply.add_arguments, self._format.markers)
+        whole = yield from self._arguments.read(self._reply.add_arguments)
         self._accounted = cursor.position
         self._reply.unfinished += not whole
         return whole

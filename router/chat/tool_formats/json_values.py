@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ..cursor import WINDOW, Cursor, Emit, Reading
 from .base import to_json
 
-_STRUCTURE, _IN_STRING = re.compile(r'[][{}",<]'), re.compile(r'["\\\x00-\x1f]')
+_STRUCTURE = re.compile(r'[][{}",<]')
 _ESCAPES, _HEX = '"\\/bfnrt', "0123456789abcdefABCDEF"
 _AFTER_STRING = ("", ",", ":", "}", "]", "<")
 
@@ -16,53 +16,88 @@ def escaped(text: str) -> str:
     return to_json(text)[1:-1]
 
 
-def read_json(cursor: Cursor, emit: Emit, breaks: Sequence[str] = ()) -> Reading[bool]:
-    """Emits a value, and returns whether it was whole. Valid JSON is emitted as it is written.
+class JsonReader:
+    """Reads the JSON values of one reply. Valid JSON is emitted as it is written.
 
     Outside strings only brackets are checked: the rest is for the client to tell the model. A
     string that proves to be broken ends at the first of the `breaks` in it, such as the marker of
-    the next call, and the cursor is left there.
+    the next call, and the cursor is left there. So text is withheld from a break to the next quote.
     """
-    depth = 0
-    while (yield from cursor.peek()):
-        start, window = cursor.position, cursor.at(cursor.position, WINDOW)
-        sign, end = "", len(window)
-        for found in _STRUCTURE.finditer(window):
-            if found[0] == "<" or (not depth and found[0] in ",}]"):
-                emit(cursor.advance_to(start + found.start()))
-                return not depth
-            depth += (found[0] in "{[") - (found[0] in "}]")
-            if found[0] == '"' or not depth:
-                sign, end = found[0], found.end()
-                break
-        emit(cursor.advance_to(start + end))
-        if sign == '"' and not (yield from _read_string(cursor, emit, depth > 0, breaks)):
-            return False
-        if sign and not depth:
-            return True
-    return False
 
+    def __init__(self, cursor: Cursor, breaks: Sequence[str] = ()) -> None:
+        self._cursor, self._breaks = cursor, breaks
+        starts = re.escape("".join(marker[0] for marker in breaks))
+        self._special = re.compile(rf'["\\\x00-\x1f{starts}]')
+        self._unclosed = 0  # no string closes between the last break and this position
 
-def _read_string(cursor: Cursor, emit: Emit, nested: bool, breaks: Sequence[str]) -> Reading[bool]:
-    unsearched = cursor.position
-    while True:
-        character = yield from _copy_plain(cursor, emit)
-        cursor.position += len(character)
-        if character == "\\":
-            emit((yield from _read_escape(cursor)))
-        elif character not in ('"', ""):
-            emit(escaped(character))
-        elif character and (not nested or (yield from cursor.after_space()) in _AFTER_STRING):
-            emit('"')
-            return True
-        else:  # a stray quote, or the end
-            passed = cursor.since(unsearched)
-            if found := [at for marker in breaks if (at := passed.find(marker)) >= 0]:
-                cursor.position = unsearched + min(found)
-            if found or not character:
+    def read(self, emit: Emit) -> Reading[bool]:
+        """Emits a value, and returns whether it was whole."""
+        cursor, depth = self._cursor, 0
+        while (yield from cursor.peek()):
+            start, window = cursor.position, cursor.at(cursor.position, WINDOW)
+            sign, end = "", len(window)
+            for found in _STRUCTURE.finditer(window):
+                if found[0] == "<" or (not depth and found[0] in ",}]"):
+                    emit(cursor.advance_to(start + found.start()))
+                    return not depth
+                depth += (found[0] in "{[") - (found[0] in "}]")
+                if found[0] == '"' or not depth:
+                    sign, end = found[0], found.end()
+                    break
+            emit(cursor.advance_to(start + end))
+            if sign == '"' and not (yield from self._read_string(emit, depth > 0)):
                 return False
-            emit('\\"')
-            unsearched = cursor.position
+            if sign and not depth:
+                return True
+        return False
+
+    def _read_string(self, emit: Emit, nested: bool) -> Reading[bool]:
+        cursor, write = self._cursor, emit
+        first_break: int | None = None
+        withheld: list[str] = []
+        while True:
+            character = yield from self._copy_plain(write)
+            if character and first_break is None and (yield from self._is_at_break(character)):
+                if cursor.position < self._unclosed:
+                    return False
+                first_break, write = cursor.position, withheld.append
+            cursor.position += len(character)
+            if character == "\\":
+                write((yield from _read_escape(cursor)))
+            elif character not in ('"', ""):
+                write(escaped(character))
+            elif character and (not nested or (yield from cursor.after_space()) in _AFTER_STRING):
+                emit("".join(withheld) + '"')
+                return True
+            elif first_break is not None:
+                self._unclosed, cursor.position = cursor.position, first_break
+                return False
+            elif character:  # a stray quote
+                emit('\\"')
+            else:
+                return False
+
+    def _is_at_break(self, character: str) -> Reading[bool]:
+        for marker in self._breaks:
+            if marker[0] == character and (yield from self._cursor.comes_next(marker)):
+                return True
+        return False
+
+    def _copy_plain(self, emit: Emit) -> Reading[str]:
+        """Emits the text before the next special character. Returns that, or nothing at the end."""
+        cursor = self._cursor
+        while (yield from cursor.peek()):
+            window = cursor.at(cursor.position, WINDOW)
+            found = self._special.search(window)
+            emit(cursor.advance_to(cursor.position + (found.start() if found else len(window))))
+            if found:
+                return found[0]
+        return ""
+
+
+def read_json(cursor: Cursor, emit: Emit) -> Reading[bool]:
+    """Reads a value that nothing breaks."""
+    return JsonReader(cursor).read(emit)
 
 
 def _read_escape(cursor: Cursor) -> Reading[str]:
@@ -77,14 +112,3 @@ def _read_escape(cursor: Cursor) -> Reading[str]:
     if not is_valid:
         cursor.position = start
     return "\\" + (cursor.since(start) if is_valid else "\\")
-
-
-def _copy_plain(cursor: Cursor, emit: Emit) -> Reading[str]:
-    """Emits the text before the next special character, and returns that, or nothing at the end."""
-    while (yield from cursor.peek()):
-        window = cursor.at(cursor.position, WINDOW)
-        found = _IN_STRING.search(window)
-        emit(cursor.advance_to(cursor.position + (found.start() if found else len(window))))
-        if found:
-            return found[0]
-    return ""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
-from ..conversation import ReplyRules, ReplyStart
+from ..conversation import ReplyRules, ReplyStart, Schema, TextConstraint
 from ..cursor import Reading, ignore
 from ..lark import LarkWriter, literal, one_of
 from ..reasoning import ReasoningFormat
@@ -16,6 +16,8 @@ ReadCalls = Callable[[str], Reading[bool]]
 
 # At the token limit, this much of a marker is taken for a call: "<tool", but not "<t".
 _TELLING_CHARACTERS = 5
+# The newlines that templates put around thoughts and calls. Unbounded, they could fill a reply.
+_GAP = r"/\n{1,4}/?"
 
 
 class MarkedCalls(ToolFormat):
@@ -47,8 +49,10 @@ class MarkedCalls(ToolFormat):
             if (yield from cursor.take(tags.opener)) or reply.thinking:
                 yield from _read_thought(reply, tags.closer, markers, read_calls)
             if tags.answer_opener and (yield from cursor.take(tags.answer_opener)):
-                yield from cursor.skip_space()
+                yield from _skip_gap(reply)
                 answer_closer = tags.answer_closer
+        if isinstance(reply.rules.answer, Schema) and reply.start != "continuing":
+            yield from _skip_gap(reply)
         if markers and self.bare and (yield from cursor.comes_next(self.bare)):
             yield from read_calls("")
         if ends := [*markers, *filter(None, [answer_closer])]:
@@ -60,19 +64,32 @@ class MarkedCalls(ToolFormat):
     def reply_grammar(
         self, lark: LarkWriter, rules: ReplyRules, tags: ReasoningFormat | None, start: ReplyStart
     ) -> str:
-        replies = []
         prose = lark.terminal(f"ANY & ~({self._call_like(lark, rules)})") * rules.allows_prose
+        answer = rules.answer if not rules.must_call else None
+        replies = [prose] if prose else []
         if rules.allowed:
             calls = lark.rule(self.calls_grammar(lark, rules))
-            replies.append(f"{self._announcement(lark, rules, prose)} {calls}")
-        if rules.answer and not rules.must_call:
-            replies.append(lark.answer(rules.answer))
-        replies += filter(None, [prose])
-        if tags is None or start in ("answering", "continuing"):
-            return one_of(replies)
-        thought = lark.until(tags.closer) + ("" if prose else r" /\n{1,2}/?")
-        thought = thought if start == "thinking" else f"({lark.text(tags.opener)} {thought})?"
-        return f"{thought} {one_of(replies)}"
+            replies.append(f'{self._announcement(lark, rules, prose)} {calls} "\\n"?')
+        if isinstance(answer, Schema):
+            replies.append(lark.answer(answer))
+        if replies and tags and tags.answer_opener and start != "continuing":
+            inner = lark.rule(one_of(replies))
+            opener, closer = lark.text(tags.answer_opener), lark.text(tags.answer_closer)
+            # Where the opener is spelled out, the lexer takes it for the start of prose.
+            wrapped = f"{inner} ({closer})?" if prose else inner
+            replies = [wrapped, f"{opener} {_GAP} {inner} ({closer})?"]
+        may_think = tags is not None and start in ("free", "thinking")
+        gap = _GAP if rules.allowed or may_think else ""
+        ways = [f"{gap} {one_of(replies)}"] if replies else []
+        # Newlines before a text constraint would be content, unless they follow a thought.
+        text = [lark.answer(answer)] if isinstance(answer, TextConstraint) else []
+        if tags is None or not may_think:
+            return one_of(ways + text)
+        thought = lark.until(tags.closer)
+        after = one_of(ways + [f"{_GAP if _has_gap(rules) else ''} {each}" for each in text])
+        if start == "thinking":
+            return f"{thought} {after}"
+        return one_of([f"{_GAP} {lark.text(tags.opener)} {thought} {after}", *ways, *text])
 
     def _announcement(self, lark: LarkWriter, rules: ReplyRules, prose: str) -> str:
         """The expression for any prose before the first call, and for that call's marker."""
@@ -118,7 +135,22 @@ def _read_thought(
             reply.add_reasoning(withheld)
     reply.add_reasoning("" if found else withheld.rstrip())
     reply.thinking = False
-    yield from cursor.skip_space()
+    yield from _skip_gap(reply)
+
+
+def _has_gap(rules: ReplyRules) -> bool:
+    """Whether newlines may part a thought from the answer: not if a choice begins with one."""
+    answer = rules.answer
+    return not (isinstance(answer, TextConstraint) and any(t[:1] == "\n" for t in answer.texts))
+
+
+def _skip_gap(reply: ReplyStream) -> Reading[None]:
+    """Moves past the space before an answer. Spaces may be part of a constrained text."""
+    if not isinstance(reply.rules.answer, TextConstraint):
+        yield from reply.cursor.skip_space()
+    elif _has_gap(reply.rules):
+        while (yield from reply.cursor.peek()) == "\n":
+            reply.cursor.position += 1
 
 
 def _read_content(

@@ -14,7 +14,7 @@ class MistralCalls(JsonCalls):
 
     name = "mistral"
     markers = ("[TOOL_CALLS]",)
-    grouped = True
+    grouped = has_id = True
 
     def detect(self, template: str) -> bool:
         return "[TOOL_CALLS]" in template

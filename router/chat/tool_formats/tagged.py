@@ -1,31 +1,20 @@
 """Formats that put each argument between tags. Strings are not quoted, so types need the schema."""
 
-import ast
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
-
-import orjson
 
 from ..conversation import Schema
 from ..cursor import Cursor, Emit, Reading
-from ..json_schema import (
-    DEFINITIONS,
-    Json,
-    alternatives,
-    constants,
-    properties_of,
-    types_of,
-    types_of_value,
-)
-from ..lark import LarkWriter, literal, one_of
+from ..json_schema import Json, is_enforced
+from ..lark import LarkWriter, literal, one_of, regex
 from ..reply_stream import ReplyStream
+from .alternatives import Alternatives
 from .base import as_object, to_json
-from .framed import FramedCalls
-from .json_values import escaped
-from .unquoted import members_of, string_terminal
+from .framed import FramedCalls, ReadArguments
+from .json_values import escaped, read_json
+from .unquoted import members_of, refuse_empty, string_terminal
+from .value_types import ALL_TYPES, Parameters, ValueTypes
 
-_LONGEST_PYTHON = 8192  # characters; Python's parser is not safe on much more
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
 
 
@@ -55,115 +44,175 @@ class TaggedCalls(FramedCalls):
             yield from cursor.comes_next(self.after_arguments)
         )
 
-    def read_arguments(self, reply: ReplyStream, name: str) -> Reading[bool]:
+    def arguments_reader(self, reply: ReplyStream) -> ReadArguments:
+        return _ArgumentsReader(self, reply, self._boundaries()).read
+
+    def arguments_grammar(self, lark: LarkWriter, schema: Schema) -> str:
+        return _ArgumentsGrammar(self, lark, schema).arguments()
+
+
+class _ArgumentsReader:
+    """Reads the arguments of one reply's calls. `boundaries` are the tags that can follow them."""
+
+    def __init__(self, format: TaggedCalls, reply: ReplyStream, boundaries: list[str]) -> None:
+        self._format, self._reply, self._cursor = format, reply, reply.cursor
+        self._boundaries = boundaries
+        self._parameters: dict[str, Parameters] = {}  # by the name of a tool
+        # Of the call that is being read:
+        self._given: set[str] = set()
+        self._declared: Container[str] = ()
+        self._is_enforced = False
+
+    def read(self, name: str) -> Reading[bool]:
         """A string streams as it comes. Any other value waits until it is whole."""
-        cursor, emit, separator = reply.cursor, reply.add_arguments, ""
-        schema = reply.tools[name].parameters if name in reply.tools else {}
-        properties = {
-            k: v for s in alternatives(schema, schema) for k, v in properties_of(s).items()
-        }
-        key_end = self.after_key.split()[0]
+        format, cursor, emit = self._format, self._cursor, self._reply.add_arguments
+        tool = self._reply.tools.get(name)
+        if name not in self._parameters:
+            self._parameters[name] = Parameters(tool.parameters if tool else {})
+        parameters = self._parameters[name]
+        self._given, self._declared = set(), parameters.declared
+        self._is_enforced = bool(tool and is_enforced(tool, self._reply.rules))
+        key_end = format.after_key.split()[0]
         emit("{")
-        while (yield from cursor.take_words(self.before_key)):
+        while (yield from cursor.take_words(format.before_key)):
             pieces: list[str] = []
             found, _ = yield from cursor.until([key_end], pieces.append)
             cursor.position -= len(key_end) if found else 0
-            if not (found and (yield from cursor.take_words(self.after_key))):
+            if not (found and (yield from cursor.take_words(format.after_key))):
                 return False
             key, pieces = "".join(pieces).strip(), []
-            emit(f"{separator}{to_json(key)}: ")
-            separator, types = ", ", types_of(properties.get(key), schema)
-            if types == {"string"}:
+            emit(f"{', ' if self._given else ''}{to_json(key)}: ")
+            self._given.add(key)
+            expected = parameters.types_of(key)
+            if expected.types == {"string"}:
                 emit('"')
-                is_whole = yield from self._read_value(cursor, lambda text: emit(escaped(text)))
+                is_whole = yield from self._read_value(lambda text: emit(escaped(text)))
                 emit('"' * is_whole)
             else:
-                is_whole = yield from self._read_value(cursor, pieces.append)
-                emit(_typed("".join(pieces), types) * is_whole)
+                if tool and tool.strict and "string" not in expected.types:
+                    yield from read_json(cursor, pieces.append)  # its strings may hold any tag
+                is_whole = yield from self._read_value(pieces.append)
+                emit(expected.to_json("".join(pieces)) * is_whole)
             if not is_whole:
                 return False
         emit("" if cursor.cut else "}")
         return not cursor.cut
 
-    def arguments_grammar(self, lark: LarkWriter, schema: Schema) -> str:
-        ways = []
-        for each in alternatives(schema.value, schema.value):
-            members, is_open = members_of(each, schema)
-            arguments = [
-                f"({lark.text(self.before_key)} {literal(key)} {lark.text(self.after_key)} "
-                f"{self._value_grammar(lark, value, schema)}){'' if is_required else '?'}"
-                for key, value, is_required in members
-            ]
-            if is_open:
-                key = f'{lark.text(self.before_key)} /[^<>"\\n]+/ {lark.text(self.after_key)}'
-                arguments.append(f"({key} {lark.until(self.after_value)})*")
-            ways.append(" ".join(arguments) or '""')
-        return lark.rule(one_of(ways))
-
-    def _value_grammar(self, lark: LarkWriter, value: Any, root: Schema) -> str:
-        """The expression for a value and `after_value`."""
-        strings: list[str] = []
-        others: list[str] = []
-        definitions = {key: root.value[key] for key in DEFINITIONS & root.value.keys()}
-        for each in alternatives(value, root.value):
-            types = types_of(each, root.value)
-            if not types or "string" in types:
-                strings += filter(None, [string_terminal(each, root)])
-            if types - {"string"}:
-                if values := constants(each):  # its strings are written without quotes
-                    each = {"enum": [value for value in values if not isinstance(value, str)]}
-                others.append(
-                    lark.json(Schema(_within(each, definitions), root.param, root.strict))
-                )
-                if not each.keys() & {"const", "enum"}:
-                    others += [_PYTHON_WORDS[kind] for kind in types & _PYTHON_WORDS.keys()]
-        if "ANY" in strings or not (strings or others):
-            return lark.until(self.after_value)
-        ways = [lark.until(self.after_value, one_of(strings))] if strings else []
-        return one_of(ways + [f"{one_of(others)} {lark.text(self.after_value)}"] * bool(others))
-
-    def _read_value(self, cursor: Cursor, emit: Emit) -> Reading[bool]:
-        """A closing tag ends a value only if the rest of a call follows: code may have one."""
-        closer, call_end = self.after_value.strip(), self.after_arguments.strip()
-        padding = "\n" if self.after_key.endswith("\n") else ""
+    def _read_value(self, emit: Emit) -> Reading[bool]:
+        """A tag ends a value only if the rest of a call follows: code may have one."""
+        format, cursor = self._format, self._cursor
+        closer = format.after_value.strip()
+        tags = [closer]
+        if not self._is_enforced:  # under a grammar, the model cannot leave the closer out
+            tags += [format.before_key, format.after_arguments, *format.closing.split()]
+        padding = "\n" if format.after_key.endswith("\n") else ""
         if padding and (yield from cursor.peek()) == padding:
             cursor.position += 1
         while True:
-            found, withheld = yield from cursor.until([closer, call_end], emit)
+            found, withheld = yield from cursor.until(tags, emit)
             if not found:
                 return False
-            tag = withheld.strip()
+            tag, position = withheld.strip(), cursor.position
             if tag == closer:
-                is_last = not (yield from cursor.after_space())
-                ends = is_last or (yield from self.arguments_follow(cursor)) or cursor.cut
-            else:  # the model left the closing tag out
-                ends = bool(self.closing) and (yield from cursor.comes_next(self.closing))
-                cursor.position -= len(tag) if ends else 0
-            emit(withheld.removesuffix(tag).removesuffix(padding) if ends else withheld)
-            if ends:
+                follow = [format.before_key, *self._boundaries]
+                if (yield from _ends_or_has(cursor, follow)) or cursor.cut:
+                    emit(withheld.removesuffix(tag).removesuffix(padding))
+                    return True
+            elif (yield from self._closer_is_missing(tag)):
+                cursor.position = position - len(tag)
+                emit(withheld.removesuffix(tag).removesuffix("\n"))
                 return True
+            cursor.position = position
+            emit(withheld)
+
+    def _closer_is_missing(self, tag: str) -> Reading[bool]:
+        """Whether a tag in a value begins the next argument or ends the call. Moves the cursor."""
+        format, cursor = self._format, self._cursor
+        if tag == format.before_key:
+            key = yield from cursor.word()
+            is_awaited = key in self._declared and key not in self._given
+            return is_awaited and (yield from cursor.comes_next(format.after_key))
+        if format.closing and tag == format.after_arguments:
+            return (yield from _ends_or_has(cursor, [format.closing, format.before_name]))
+        return (yield from _ends_or_has(cursor, format.markers))
 
 
-def _within(schema: Json, definitions: Json) -> Json:
-    """A part of a schema, with the definitions if it needs them."""
-    return definitions | schema if b'"$ref"' in orjson.dumps(schema) else schema
+def _ends_or_has(cursor: Cursor, tags: Sequence[str]) -> Reading[bool]:
+    """Whether the reply ends here, or one of the tags comes next."""
+    for tag in tags:
+        if (yield from cursor.comes_next(tag)):
+            return True
+    return not (yield from cursor.after_space())
 
 
-def _typed(text: str, types: Collection[str]) -> str:
-    """A value as JSON: of one of these types if it reads as one, and otherwise a string."""
-    try:
-        value, written = orjson.loads(text), text.strip()
-    except orjson.JSONDecodeError:
-        value, written = _from_python(text.strip()) if types else (text, "")
-    fits = "string" not in types or any(kind in types for kind in types_of_value(value))
-    return written if fits and not isinstance(value, str) else to_json(text)
+class _ArgumentsGrammar:
+    """Allows a value's text only if the reader makes of it a value that fits the schema."""
 
+    def __init__(self, format: TaggedCalls, lark: LarkWriter, root: Schema) -> None:
+        self._format, self._lark, self._root = format, lark, root
+        self._alternatives, self._parameters = Alternatives(lark, root), Parameters(root.value)
+        # By the id of a list of alternatives, which is kept.
+        self._rules: dict[tuple[int, ValueTypes], tuple[list[Json], str]] = {}
 
-def _from_python(text: str) -> tuple[Any, str]:
-    """A value and its JSON. Some templates print `True` and `{'a': None}`, so their models do."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(text) if len(text) <= _LONGEST_PYTHON else text
-        return orjson.loads(written := to_json(value)), written
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text, ""
+    def arguments(self) -> str:
+        objects = [s for s in self._alternatives.of(self._root.value) if s["type"] == "object"]
+        if not objects:
+            refuse_empty(self._alternatives)
+        return self._lark.rule(one_of(map(self._object, objects or [{}])))
+
+    def _object(self, schema: Json) -> str:
+        format, lark = self._format, self._lark
+        self._alternatives.refuse(schema.keys() & {"enum"})
+        members, is_open = members_of(schema, self._alternatives)
+        before, after = lark.text(format.before_key), lark.text(format.after_key)
+        if is_open:
+            return lark.rule(rf'({before} /[^<>"\n]+/ {after} {lark.until(format.after_value)})*')
+        arguments = []
+        for key, value, is_required in members:
+            if key != key.strip() or format.after_key.split()[0] in key:
+                self._alternatives.refuse(["properties"])
+            argument = lark.rule(f"{before} {literal(key)} {after} {self._value(key, value)}")
+            arguments.append((argument, is_required))
+        return lark.any_order(arguments)
+
+    def _value(self, key: str, schema: Any) -> str:
+        """The expression for a value and `after_value`."""
+        steps = self._parameters.steps
+        found, expected = self._alternatives.of(schema), self._parameters.types_of(key)
+        self._lark.charge(steps=self._parameters.steps - steps)
+        if (id(found), expected) not in self._rules:
+            self._rules[id(found), expected] = found, self._lark.rule(self._union(found, expected))
+        return self._rules[id(found), expected][1]
+
+    def _union(self, found: list[Json], expected: ValueTypes) -> str:
+        lark, closer = self._lark, self._format.after_value
+        lark.charge(steps=len(found))
+        strings = [s for s in found if s["type"] == "string" and "string" in expected.types]
+        if "number" not in expected.types:  # another branch of the schema allows only integers
+            found = [s | {"type": "integer"} if s["type"] == "number" else s for s in found]
+        others = [s for s in found if s["type"] in expected.types and s["type"] != "string"]
+        texts = [(s, string_terminal(s, self._alternatives, closer)) for s in strings]
+        free = [text for each, text in texts if "enum" not in each]
+        plain = {each["type"] for each in others if len(each) == 1}
+        plain |= {"integer"} if "number" in plain else set()
+        if "ANY" in free and (not self._root.strict or expected.types <= {"string", *plain}):
+            return lark.until(closer)
+        listed = {value for each in strings for value in each.get("enum", ())}
+        if "ANY" not in free and not expected.strings <= listed:
+            self._alternatives.refuse(["enum"])  # the reader would take text for a barred constant
+        allowed = [text for each, text in texts if text and "enum" in each]
+        if free and len(expected.types) > 1:
+            # The lexer never goes back, so a string must also not go on where another value ends.
+            unlike = f"{regex(expected.lookalikes)} ({literal(closer[0])} ANY)?"
+            free = [f"({one_of(free)} & ~({unlike}))"]
+        ways = [lark.until(closer, one_of(allowed + free))] if allowed or free else []
+        if others:
+            for each in others[1:]:  # they may share large parts, which are written out for each
+                lark.charge(text=to_json(each))
+            words = plain & _PYTHON_WORDS.keys() if expected.types != ALL_TYPES else ()
+            value = lark.json_part(others[0] if len(others) == 1 else {"anyOf": others}, self._root)
+            spellings = [value, *(_PYTHON_WORDS[kind] for kind in sorted(words))]
+            ways.append(f"{one_of(spellings)} {lark.text(closer)}")
+        if not ways:
+            refuse_empty(self._alternatives)
+        return one_of(ways) if ways else lark.until(closer)
