@@ -66,7 +66,8 @@ def enforceable(schema: Schema) -> Json:
         return node
 
     result: Json = _rewrite(schema.value, check)
-    return result
+    # The root keeps its title, so schemas of different names are compiled and cached apart.
+    return result | {key: schema.value[key] for key in schema.value.keys() & {"title"}}
 
 
 def standalone(part: Json, root: Schema, on_visit: Callable[[], None]) -> Schema:

@@ -186,6 +186,7 @@ def test_a_grammar_has_no_annotations_and_no_unused_definitions(format):
     source = source_of(format, schema | {"$defs": {"point": point, "other": {"const": "unused"}}})
     assert [word in source for word in ("description", "needless", "unused")] == [1, 0, 0]
     assert "needless" not in source_of(HERMES, point)
+    assert source_of(HERMES, point | {"title": "a"}) != source_of(HERMES, point | {"title": "b"})
 
 
 LONG = "a" * 200_000
