@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import re
 import time
 import urllib.request
@@ -13,7 +12,7 @@ from local_server import random_prompts, serve
 
 from warmturn.common.checkpoint import Checkpoint
 from warmturn.engine.models.registry import read_spec
-from warmturn.wire.pages import pages_for
+from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 IDLE_SECONDS = 30
 PROMPT_TOKENS = 600
@@ -48,7 +47,7 @@ def main() -> None:
 
         checkpoint = Checkpoint.find(options.model)
         weights = sum(path.stat().st_size for path in checkpoint.weight_files()) / 1e6
-        page_bytes = 2 * math.prod(read_spec(checkpoint).page_shape)
+        page_bytes = 2 * PAGE_TOKENS * read_spec(checkpoint).kv_values_per_token
         pool = pages_for(options.kv_tokens) * page_bytes / 1e6
         print(f"checkpoint {weights:.0f} MB, KV pool {pool:.0f} MB")
         workers = {worker["pid"]: worker for worker in status["workers"]}

@@ -4,7 +4,6 @@ It slows the loopback device of a network namespace of its own. It needs iproute
 """
 
 import argparse
-import math
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from local_server import Server, random_prompts, serve, spread
 
 from warmturn.common.checkpoint import Checkpoint
 from warmturn.engine.models.registry import read_spec
-from warmturn.wire.pages import pages_for
+from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 
 def ttft(server: Server, tokens: int, megabits: int) -> float:
@@ -47,7 +46,7 @@ def main() -> None:
             [ttft(server, options.tokens, rate) for rate in options.megabits]
             for _ in range(options.rounds)
         ]
-    bits = 16 * math.prod(read_spec(checkpoint).page_shape) * pages_for(options.tokens)
+    bits = 16 * PAGE_TOKENS * read_spec(checkpoint).kv_values_per_token * pages_for(options.tokens)
     print("| Link, Mbit/s | The KV's time on it, ms | TTFT, ms |\n|---|---|---|")
     for rate, times in zip(options.megabits, zip(*rounds, strict=True), strict=True):
         print(f"| {rate:,} | {bits / rate / 1000:.0f} | {spread([*times], 0)} |")

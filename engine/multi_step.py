@@ -36,4 +36,5 @@ def _next_chunk(steps: int, first: Chunk, output: ChunkOutput) -> Chunk | None:
         return None
     if tokens[-1] in metadata.sampling.stop_token_ids:
         return None
-    return Chunk(first.start + len(tokens), tokens[-1:], first.pages, metadata.after(tokens))
+    start, after = first.start + len(tokens), metadata.after(tokens)
+    return Chunk(start, tokens[-1:], first.pages, after, window_pages=first.window_pages)

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .kernels.interface import Batch, Kernels
 from .layers.activations import Activations
@@ -102,3 +104,14 @@ def flatten(chunks: list[Chunk]) -> tuple[list[int], list[int], list[int], list[
             tables += [len(pages)] * len(chunk.tokens)
             pages += chunk.pages
     return ids, positions, tables, pages
+
+
+def write_window_pages(chunks: list[Chunk], out: NDArray[np.int32]) -> None:
+    """Fills `Batch.window_pages`. Entries that no token attends to keep whatever page they had."""
+    table = 0
+    for chunk in chunks:
+        if chunk.tokens:
+            # Copied at once, since the scheduler's thread may be dropping passed pages.
+            if blocks := dict(chunk.window_pages):
+                out[:, np.add([*blocks], table)] = np.transpose([*blocks.values()])
+            table += len(chunk.pages)

@@ -7,9 +7,11 @@ Nothing here needs torch or weights, so a deployment is sized, or refused, befor
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 from ..common.errors import StartupError
+from .cache_groups import CacheGroups
 
 # In an int8 matrix, this many adjacent weights of an output share a scale.
 INT8_GROUP = 64
@@ -255,7 +257,7 @@ class ModelSpec:
     post_norms: bool = False  # a sublayer's result is normed before it joins the residual stream
 
     def __post_init__(self) -> None:
-        # A page spans all layers, and a step has one page table and one attention plan.
+        # Layers share pages, and a step has one attention plan.
         if len({_without_window(layer.attention) for layer in self.layers}) != 1:
             raise ValueError("layers' attention may differ only in its window")
         if self.post_norms and self.moe_layers:
@@ -270,6 +272,11 @@ class ModelSpec:
     def windows(self) -> set[int]:
         each = (layer.attention for layer in self.layers)
         return {a.window for a in each if isinstance(a, AttentionSpec) and a.window}
+
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        each = (layer.attention for layer in self.layers)
+        return CacheGroups.of([a.window if isinstance(a, AttentionSpec) else None for a in each])
 
     @property
     def ropes(self) -> tuple[RopeSpec, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -110,6 +110,8 @@ class Chunk:
     follows: int | None = None
     # The tail of `tokens`. Each that equals the token sampled before it yields one more token.
     draft_tokens: list[int] = field(default_factory=list)
+    # By index in `pages`, a page of each windowed group. It has only those that a step may touch.
+    window_pages: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -38,11 +38,14 @@ class PrefillService(WorkerService):
         root, length = worker.root_hash(wanted.cache_salt), len(wanted.tokens)
         request = Request(list(wanted.tokens), root, remote=bool(wanted.history_address))
         lend, lent = partial(lending.lend, worker, context), wanted.first_page * PAGE_TOKENS
+        in_parts = worker.kv_cache.lends_in_parts
         with _computing(worker, request, wanted) as (changed, outcome):
             with lending.logged(worker, wanted):
                 while True:
                     async with lease.working(context):
-                        while not (outcome.done() or lent < request.kv.committed < length):
+                        while not (
+                            outcome.done() or (in_parts and lent < request.kv.committed < length)
+                        ):
                             changed.clear()
                             await changed.wait()
                     if outcome.done():

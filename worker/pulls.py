@@ -57,7 +57,9 @@ class Puller:
             # gRPC may swallow a cancellation, and the pages may be in use again by now.
             if request.status is not RequestStatus.RESERVED:
                 raise TransferError("its reservation has ended")
-            targets = self._kv_cache.import_pages(request.kv, computed, grant.tokens)
+            targets = self._kv_cache.import_pages(
+                request.kv, computed, grant.tokens, len(grant.pages)
+            )
             if len(grant.pages) != len(targets) or grant.tokens > len(wanted.tokens):
                 raise TransferError("the grant does not match what was asked for")
             if targets:

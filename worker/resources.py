@@ -4,7 +4,7 @@ import asyncio
 import secrets
 
 from ..engine.distributed.mesh import RankInfo
-from ..engine.kv_cache.manager import KVCacheManager
+from ..engine.kv_cache.windows import new_kv_cache
 from ..wire import worker_pb2 as pb
 from ..wire.rpc import Connect
 from .cost_fit import CostFit
@@ -29,8 +29,13 @@ class WorkerResources:
         self.engine = engine = tp_group.engine
         self.pins = pb.Pins()  # for the report; a decode worker keeps it up to date
         self.wakeup = asyncio.Event()  # set it, and the step loop schedules again
-        self.kv_cache = KVCacheManager(
-            len(engine.pages), engine.settings.enable_prefix_caching, self.wakeup.set
+        groups, settings = engine.runner.model.spec.cache_groups, engine.settings
+        self.kv_cache = new_kv_cache(
+            groups,
+            len(engine.pages),
+            settings.step_tokens,
+            settings.enable_prefix_caching,
+            self.wakeup.set,
         )
         token_bytes = engine.format.page_bytes // engine.format.page_tokens
         self.cost_fit = CostFit(engine.settings, token_bytes)

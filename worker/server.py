@@ -102,7 +102,8 @@ def _handle_signals(worker: WorkerCore, stop: Callable[[], object]) -> None:
 
 
 def _summary(engine: Engine) -> str:
-    kv_tokens = len(engine.pages) * engine.format.page_tokens
+    groups = engine.runner.model.spec.cache_groups.count
+    kv_tokens = len(engine.pages) * engine.format.page_tokens // groups
     return (
         f"{engine.kernels.description}, {kv_tokens} KV tokens ({engine.pages.nbytes >> 20} MiB), "
         f"sequences up to {engine.max_model_len}"

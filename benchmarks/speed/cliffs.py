@@ -52,13 +52,15 @@ def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Swe
     runner.cache[:] = torch.randn(runner.cache.shape[1:]).to(runner.cache)
 
     def step(batch: int, context: int) -> float:
-        chunks, own = [], pool_tokens // PAGE_TOKENS // batch
+        stride = pool_tokens // PAGE_TOKENS  # from one cache group's pages to the next's
+        chunks, own = [], stride // batch
         for index in range(batch):
             tokens = [random.randrange(engine.vocab_size)]
             pages = [*range(index * own, index * own + pages_for(context))]
-            chunks.append(
-                Chunk(context - 1, tokens, pages, SamplingMetadata(sampling, index, tokens, []))
-            )
+            blocks = (range(page + stride, len(runner.cache), stride) for page in pages)
+            windows = dict(enumerate(filter(None, blocks)))
+            metadata = SamplingMetadata(sampling, index, tokens, [])
+            chunks.append(Chunk(context - 1, tokens, pages, metadata, window_pages=windows))
         start = time.perf_counter()
         runner.execute(SchedulerOutput(chunks=chunks))
         return 1000 * (time.perf_counter() - start)

@@ -5,13 +5,14 @@ torch call costs several of numpy's, and one of numpy's costs several of a memor
 """
 
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ..kernels.interface import AttentionPlan, Batch
 from ..memory import lazy_zeros
-from ..runner import flatten
+from ..runner import flatten, write_window_pages
 from ..spec import ModelSpec
 from ..step import Chunk
 
@@ -20,7 +21,9 @@ class CpuInputs:
     def __init__(self, spec: ModelSpec, rows: int, pages: int) -> None:
         self._ropes, size = spec.ropes, (len(spec.ropes), rows, spec.attention.rotary_dim)
         self._rows = np.zeros((3, rows), np.int32)  # ids, positions, tables
-        self._pages = lazy_zeros((pages,), torch.int32)
+        by_group = lazy_zeros((spec.cache_groups.count, pages), torch.int32)
+        self._pages, self._window_pages = by_group[0], by_group[1:]
+        self._windows = self._window_pages.numpy()
         self._views = [values.data for values in (*self._rows, self._pages.numpy())]
         self._rotation = torch.empty(size).numpy()
         # The rotary cosines and sines by rope and position. It grows as sequences get longer.
@@ -29,13 +32,18 @@ class CpuInputs:
     def batch(self, rows: slice, cache: torch.Tensor) -> Batch:
         ids, positions, tables = torch.from_numpy(self._rows)[:, rows]
         rotation, *others = torch.from_numpy(self._rotation)[:, rows]
-        return Batch(ids, positions, tables, self._pages, rotation, cache, AttentionPlan(), *others)
+        batch = Batch(
+            ids, positions, tables, self._pages, rotation, cache, AttentionPlan(), *others
+        )
+        return replace(batch, window_pages=self._window_pages)
 
     def fill(self, chunks: list[Chunk]) -> int:
         """Write the chunks' rows to the buffers. Returns the number of rows."""
         fields = flatten(chunks)
         for view, values in zip(self._views, fields, strict=True):
             view[: len(values)] = array("i", values)
+        if len(self._windows):
+            write_window_pages(chunks, self._windows)
         rows, last = len(fields[1]), max(fields[1], default=0)
         if last >= self._rotations.shape[1]:
             self._extend_rotations(last + 1024)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ..kernels.interface import PADDING
-from ..runner import flatten
+from ..runner import flatten, write_window_pages
 from ..spec import ModelSpec
 from ..step import Chunk
 from .device import Device
@@ -29,6 +29,14 @@ class CudaInputs:
             _FIELDS, -1
         )
         self.pages = self._on_device[size:]
+        groups = spec.cache_groups.count - 1
+        self.window_pages = torch.zeros(groups, pages, dtype=torch.int32, device=torch_device)
+        self._host_windows = None
+        if groups:
+            self._host_windows = (
+                device.pinned(4 * groups * pages).view(torch.int32).view(groups, -1)
+            )
+            self._host_windows.numpy()[:] = 0
         ropes, rotary_dim = len(spec.ropes), spec.attention.rotary_dim
         self.rotations = torch.zeros(ropes, rows, rotary_dim, device=torch_device)
         # The tokens that the previous step sampled, by its rows.
@@ -58,6 +66,10 @@ class CudaInputs:
         self._host_pages.numpy()[: len(pages)] = pages
         self._page_count, used = len(pages), table.size + len(pages)
         self._on_device[:used].copy_(self._host[:used], non_blocking=True)
+        if self._host_windows is not None:
+            write_window_pages(chunks, self._host_windows.numpy())
+            for target, source in zip(self.window_pages, self._host_windows, strict=True):
+                target[: len(pages)].copy_(source[: len(pages)], non_blocking=True)
         self._sent = self._device.record_event()
         self._rotate(max(rows, padded))
         return rows

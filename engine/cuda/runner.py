@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -168,7 +169,7 @@ class CudaRunner(ModelRunner):
         own = (given.ids[rows], given.positions[rows], given.tables[rows])
         rotation, *others = given.rotations[:, rows]
         batch = Batch(*own, given.pages, rotation, self.cache, plan, *others)
-        return self._activations[rows], batch
+        return self._activations[rows], replace(batch, window_pages=given.window_pages)
 
     def run_layers(self, rows: int, kv_only: bool) -> None:
         if self._decode_only and (bucket := self.buckets.padded(rows)):

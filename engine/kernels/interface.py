@@ -91,6 +91,7 @@ class Batch:
     cache: torch.Tensor
     plan: AttentionPlan = field(default_factory=AttentionPlan)
     window_rotation: torch.Tensor | None = None  # of the model's `window_rope`
+    window_pages: torch.Tensor | None = None  # as `pages`, with a row for each windowed group
 
 
 @dataclass(frozen=True)
@@ -127,11 +128,12 @@ class Kernels(ABC):
     capturable = False
 
     def page_shape(self, spec: ModelSpec) -> tuple[int, ...]:
-        """Returns the shape of one KV page, which is one run of bytes over all layers."""
+        """Returns the shape of one KV page, which is one run of bytes over a group's layers."""
         heads, head_dim, latent = spec.attention.kv_cache
+        layers = spec.cache_groups.layers_per_page
         if latent:
-            return len(spec.layers), PAGE_TOKENS, head_dim
-        return len(spec.layers), heads, 2, PAGE_TOKENS * head_dim
+            return layers, PAGE_TOKENS, head_dim
+        return layers, heads, 2, PAGE_TOKENS * head_dim
 
     def layout(self, spec: ModelSpec) -> str:
         """Returns the name of the order of values in a page."""

@@ -1,6 +1,6 @@
 """The one owner of a worker's KV memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -11,6 +11,7 @@ from .prefix_index import PrefixIndex
 
 
 class TokenSequence(Protocol):
+    prompt: list[int]
     tokens: list[int]
     page_hashes: list[bytes]  # the root hash, and then one for each full page of `tokens`
 
@@ -21,6 +22,14 @@ class KVHandle:
 
     _pages: list[int] = field(default_factory=list)
     committed: int = 0  # tokens in full pages that the prefix cache has; these never change again
+    # These three are for sliding windows; see `WindowedKVCacheManager`. They count in pages.
+    _blocks: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
+    _ready: int = field(default=0, kw_only=True)  # it has all blocks from `committed` up to here
+    _fork: range = field(default=range(0), kw_only=True)  # the window before it left a known prefix
+
+    def all_pages(self) -> list[int]:
+        """For the manager. Blocks come first, so that they are evicted last."""
+        return [page for block in self._blocks.values() for page in block] + self._pages
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +64,8 @@ class KVCacheManager:
     - Full pages with equal hashes are merged as they are committed, so a prefix is stored once.
     - A page is reused only when no handle, pin or transfer refers to it.
     """
+
+    lends_in_parts = True  # whether a prompt's first pages may be exported while it is computed
 
     def __init__(
         self, pages: int, prefix_caching: bool = True, on_release: Callable[[], None] = lambda: None
@@ -133,6 +144,10 @@ class KVCacheManager:
         """For the model runner. It follows the handle as that grows."""
         return handle._pages
 
+    def window_table(self, handle: KVHandle) -> Mapping[int, Sequence[int]]:
+        """As `page_table`, for `Chunk.window_pages`."""
+        return handle._blocks
+
     def commit(self, handle: KVHandle, sequence: TokenSequence, computed: int) -> None:
         """Offer the KV of the sequence's first `computed` tokens to later requests."""
         full, hashes = computed // PAGE_TOKENS, sequence.page_hashes
@@ -160,7 +175,7 @@ class KVCacheManager:
         return KVHandle(pages)
 
     def unpin(self, pin: KVHandle) -> None:
-        self._pool.unpin(pin._pages)
+        self._pool.unpin(pin.all_pages())
         self._on_release()
 
     def tokens_of(self, pin: KVHandle) -> list[int]:
@@ -170,14 +185,17 @@ class KVCacheManager:
     @contextmanager
     def export_pages(self, handle: KVHandle, start: int, end: int) -> Iterator[list[int]]:
         """Yields the pages of those positions for a peer to read, and holds them meanwhile."""
-        self.hold(pages := _span(handle, start, end))
+        self.hold(pages := self._exported(handle, start, end))
         try:
             yield pages
         finally:
             self.unhold(pages)
 
-    def import_pages(self, handle: KVHandle, start: int, end: int) -> list[int]:
-        """The pages into which a peer's KV for those positions goes. `hold` them while writing."""
+    def import_pages(self, handle: KVHandle, start: int, end: int, offered: int) -> list[int]:
+        """The pages into which a peer's KV for those positions goes. `hold` them while writing.
+
+        If they are not as many as the peer `offered`, its KV must not be used.
+        """
         return _span(handle, start, end)
 
     def hold(self, pages: list[int]) -> None:
@@ -187,6 +205,9 @@ class KVCacheManager:
     def unhold(self, pages: list[int]) -> None:
         self._pool.unhold(pages)
         self._on_release()
+
+    def _exported(self, handle: KVHandle, start: int, end: int) -> list[int]:
+        return _span(handle, start, end)
 
 
 def _span(handle: KVHandle, start: int, end: int) -> list[int]:

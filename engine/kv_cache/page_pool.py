@@ -1,7 +1,7 @@
 """Reference counts for pages, and the order in which unreferenced ones are evicted."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Reversible
+from collections.abc import Iterable, Reversible, Sequence
 from typing import NamedTuple
 
 from ...wire.pages import PAGE_TOKENS
@@ -22,7 +22,8 @@ class PoolUsage(NamedTuple):
 class PagePool:
     """A page has three counts: its users (handles), its pins and its holds (transfers).
 
-    With all three at zero it is cached if the prefix index has it, and otherwise free.
+    With all three at zero it is cached if the prefix index has it, and otherwise free. Pages that
+    are attached to an indexed one are cached too, until it or any of them is evicted.
     """
 
     def __init__(self, total: int, index: PrefixIndex, caching: bool) -> None:
@@ -31,6 +32,9 @@ class PagePool:
         self._users: Counter[int] = Counter()
         self._holds: Counter[int] = Counter()
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._attached: dict[int, list[int]] = {}
+        self._owners: dict[int, int] = {}  # the reverse of `_attached`
+        self._marked: set[int] = set()
         # A stack, so that memory already touched is reused before new memory is.
         self._free = list(reversed(range(total)))
 
@@ -55,7 +59,7 @@ class PagePool:
         pages = []
         for _ in range(count):
             page = self._free.pop() if self._free else self._cached.popitem(last=False)[0]
-            self._index.remove(page)
+            self._forget(page)
             self._users[page] = 1
             pages.append(page)
         return pages
@@ -63,8 +67,11 @@ class PagePool:
     def share(self, pages: Iterable[int]) -> None:
         self._take(self._users, pages)
 
-    def release(self, pages: Reversible[int]) -> None:
+    def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         self._drop(self._users, pages)
+        for page in pages if evict_first else ():
+            if page in self._cached:
+                self._cached.move_to_end(page, last=False)
 
     def hold(self, pages: Iterable[int]) -> None:
         self._take(self._holds, pages)
@@ -94,8 +101,32 @@ class PagePool:
         superseded = self._index.add(page, parent, tokens, page_hash)
         if superseded is not None and superseded in self._cached:
             del self._cached[superseded]
+            self._forget(superseded)
             self._free.append(superseded)
         return page
+
+    def attached(self, owner: int) -> list[int]:
+        return self._attached.get(owner, [])
+
+    def attach(self, owner: int, pages: list[int]) -> list[int]:
+        """As `cache`, for pages that are found through `owner`. Any that it has are shared."""
+        if (twins := self._attached.get(owner)) is not None:
+            if twins != pages:
+                self.share(twins)
+                self.release(pages)
+            return twins
+        if owner in self._index:
+            self._detach(self._owners.get(pages[0]))
+            self._attached[owner] = pages
+            self._owners.update(dict.fromkeys(pages, owner))
+        return pages
+
+    def mark(self, page: int) -> None:
+        """Sets a flag, which lasts until the page is freed or evicted."""
+        self._marked.add(page)
+
+    def is_marked(self, page: int) -> bool:
+        return page in self._marked
 
     def usage(self) -> PoolUsage:
         return PoolUsage(
@@ -122,8 +153,21 @@ class PagePool:
                 del counts[page]
             if page in self._users or page in self._holds or page in self._pins:
                 continue
-            if page in self._index and self._caching:
+            if self._caching and (page in self._index or page in self._owners):
                 self._cached[page] = None
             else:
-                self._index.remove(page)
+                self._forget(page)
+                self._free.append(page)
+
+    def _forget(self, page: int) -> None:
+        self._index.remove(page)
+        self._marked.discard(page)
+        if self._attached:
+            self._detach(self._owners.get(page, page))
+
+    def _detach(self, owner: int | None) -> None:
+        for page in () if owner is None else self._attached.pop(owner, ()):
+            del self._owners[page]
+            if page in self._cached:
+                del self._cached[page]
                 self._free.append(page)

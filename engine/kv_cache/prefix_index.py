@@ -50,6 +50,9 @@ class PrefixIndex:
     def find(self, page_hash: bytes) -> int | None:
         return self._by_hash.get(page_hash)
 
+    def has_full_child(self, parent: bytes) -> bool:
+        return any(len(tokens) == PAGE_TOKENS for tokens, _ in self._children.get(parent, ()))
+
     def tokens_in(self, page: int) -> tuple[int, ...]:
         """The page's token ids, or none if it has left the index."""
         return entry.tokens if (entry := self._entries.get(page)) else ()

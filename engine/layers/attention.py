@@ -14,7 +14,8 @@ from .tensor_parallel import Partition
 class Attention:
     def __init__(self, load: Loader, spec: AttentionSpec, layer: int) -> None:
         self._model, self._kernels = load.spec, load.kernels
-        self._spec, self._layer, self._tp = spec, layer, load.tp
+        self._spec, self._tp = spec, load.tp
+        self._group, self._layer = load.spec.cache_groups.places[layer]
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         self._sizes = queries, keys
         part = load.tp.partition
@@ -52,8 +53,7 @@ class Attention:
             )
             self._tp.reduce(kernels, x.mean_squares)
             kernels.qk_norm(x.qkv, x.mean_squares, queries, self._wide_norm, eps)
-        if self._spec.window and batch.window_rotation is not None:
-            batch = replace(batch, rotation=batch.window_rotation)
+        batch = self._own(batch)
         kernels.rope_and_cache(x.qkv, batch, self._layer, self._qk_norms, eps)
         if scaling := self._spec.query_scaling:
             kernels.scale_queries(x.qkv, batch.positions, queries, scaling)
@@ -61,8 +61,18 @@ class Attention:
     def attend(self, x: Activations, batch: Batch, update: torch.Tensor | None = None) -> None:
         """After `store`: write the result to `update`, or else add it to the residual stream."""
         kernels, spec, scale = self._kernels, self._spec, self._model.residual_scale
+        batch = self._own(batch)
         kernels.paged_attention(
             x.attended, x.qkv, batch, self._layer, spec.scale, window=spec.window, sinks=self._sinks
         )
         out = x.residual if update is None else update
         kernels.linear(out, x.attended, self._output, scale=scale, accumulate=update is None)
+
+    def _own(self, batch: Batch) -> Batch:
+        """The batch with this layer's rotation and page tables."""
+        if self._spec.window and batch.window_rotation is not None:
+            batch = replace(batch, rotation=batch.window_rotation)
+        if self._group:
+            assert batch.window_pages is not None
+            batch = replace(batch, pages=batch.window_pages[self._group - 1])
+        return batch

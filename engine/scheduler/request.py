@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Protocol
@@ -116,7 +116,9 @@ class Request:
             return len(self.prompt_logprobs)
         return len(self.tokens) - (self.sampling is not None)
 
-    def next_chunk(self, count: int, pages: Sequence[int], index: int) -> Chunk:
+    def next_chunk(
+        self, count: int, pages: Sequence[int], windows: Mapping[int, Sequence[int]], index: int
+    ) -> Chunk:
         """Put the next `count` tokens in flight, as the chunk at `index` of their step."""
         start, sampling = self.num_scheduled, self.sampling
         end, first = start + count, max(len(self.prompt_logprobs), start)
@@ -135,9 +137,13 @@ class Request:
             scored = PromptLogprobsRequest(first, following, sampling.logprobs)
         self.cached_tokens = min(self.cached_tokens, start)
         if end > len(self.tokens):  # the step before is still sampling this token
-            self.in_flight = Chunk(start, [0], pages, metadata, follows=self._in_flight_index)
+            self.in_flight = Chunk(
+                start, [0], pages, metadata, follows=self._in_flight_index, window_pages=windows
+            )
         else:
-            self.in_flight = Chunk(start, self.tokens[start:end], pages, metadata, scored)
+            self.in_flight = Chunk(
+                start, self.tokens[start:end], pages, metadata, scored, window_pages=windows
+            )
         self._in_flight_index = index
         return self.in_flight
 

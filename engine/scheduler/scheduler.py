@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import sys
 from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -200,8 +201,8 @@ class Scheduler:
 
     def _add_chunk(self, batch: _InFlightBatch, request: Request, count: int) -> None:
         index = batch.indices[request] = len(batch.scheduled.chunks)
-        pages = self._kv_cache.page_table(request.kv)
-        batch.scheduled.chunks.append(request.next_chunk(count, pages, index))
+        tables = self._kv_cache.page_table(request.kv), self._kv_cache.window_table(request.kv)
+        batch.scheduled.chunks.append(request.next_chunk(count, *tables, index))
 
     def _admit(self, batch: _InFlightBatch, request: Request, budget: StepBudget) -> bool:
         """Start the request if this step has room. Returns False only if KV memory is short."""
@@ -281,7 +282,7 @@ class Scheduler:
     def _drop_later_chunk(self, request: Request) -> None:
         """The request's chunk in the step still in flight assumed a token that did not come."""
         if request.in_flight is not None:
-            self._retain(request, 0, self._kv_cache.capacity)
+            self._retain(request, 0, sys.maxsize)
             later = self._in_flight[-1]
             chunks, index = later.scheduled.chunks, later.indices.pop(request)
             # That step has not sampled yet, and must not advance the request's grammar.

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.long
     ids=str,
 )
 def test_a_remote_prefill_and_three_later_turns(tmp_path, case, decode_flags):
-    """The windows are of 24 tokens, and the context grows from 100 tokens to over 200."""
+    """The windows are of 24 tokens, and the context grows from 300 tokens to over 400."""
     family, settings = CASES[case]
     folder = write_random(tmp_path, family, **settings)
     flags = folder, "--port=0", "--threads=1", "--kv-cache-dtype=float32", "--kv-tokens=2048"
@@ -37,7 +37,7 @@ def test_a_remote_prefill_and_three_later_turns(tmp_path, case, decode_flags):
             api, model = router.api(), oracle(folder)
             ranks = 3 if decode_flags else 2
             wait_until(lambda: [w["state"] for w in api.workers()] == ["ready"] * ranks, "workers")
-            prompt, known = random_tokens(100, seed=0), 0
+            prompt, known = random_tokens(300, seed=0), 0
             for turn in range(4):
                 answer = api.complete(prompt, max_tokens=20, logprobs=0)
                 assert (answer["route"], answer["cached"]) == ("remote", known)

@@ -1,6 +1,7 @@
 """Tensor parallelism for every kind of layer, with a thread for each rank."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,5 +47,7 @@ def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
     with ThreadPoolExecutor(ranks) as threads:
         first, *others = threads.map(load, range(ranks), [ranks] * ranks)
         leader = LeaderRunner(first, lambda step: [threads.submit(follow, o, step) for o in others])
-        found = logprobs(leader.execute(prompt(40)))
-    np.testing.assert_allclose(found, logprobs(load(0, 1).execute(prompt(40))), atol=1e-4, rtol=0)
+        step, blocks = prompt(40), (range(4 + index, len(first.cache), 4) for index in range(3))
+        step.chunks[0] = replace(step.chunks[0], window_pages=dict(enumerate(filter(None, blocks))))
+        found = logprobs(leader.execute(step))
+    np.testing.assert_allclose(found, logprobs(load(0, 1).execute(step)), atol=1e-4, rtol=0)

@@ -89,9 +89,11 @@ def pages_of(handle):
 
 
 class Rig:
-    def __init__(self, pages, budget=64, sequences=16, costs=None, draft_chance=None, seed=0):
+    def __init__(
+        self, pages, budget=64, sequences=16, costs=None, draft_chance=None, seed=0, kv_cache=None
+    ):
         """With a `draft_chance`, even of 0, requests get lookahead slots."""
-        self.kv_cache, costs = KVCacheManager(pages), costs or untimed(budget)
+        self.kv_cache, costs = kv_cache or KVCacheManager(pages), costs or untimed(budget)
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
         self.events, self.now, self.budget, self.requests = [], 0, budget, []
         proposer = Oracle(lambda request: expected_output(request.tokens, 8), draft_chance, seed)

@@ -159,7 +159,7 @@ def test_other_numbers_of_rows_find_their_kernels_ready(compiled, name):
 
 
 def test_the_published_models_launch_every_kernel(compiled):
-    for name in ("Llama-3.1-8B", "DeepSeek-V3"):
+    for name in ("Llama-3.1-8B", "DeepSeek-V3", "MiniMax-M2", "Ministral-3-3B"):
         for spans in ([range(1)], [range(700)]):
             launch_everything(PUBLISHED[name], BF16, BF16, spans)
     launched = set()

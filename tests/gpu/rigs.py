@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +15,7 @@ from tests.simulated.kernels import SimulatedKernels
 from warmturn.engine.cpu.runner import CpuRunner
 from warmturn.engine.cuda.runner import CudaRunner
 from warmturn.engine.kernels.reference import ReferenceKernels
-from warmturn.engine.kv_cache.manager import KVCacheManager
+from warmturn.engine.kv_cache.windows import new_kv_cache
 from warmturn.engine.scheduler.request import Failed, Progress, Request, RequestStatus
 from warmturn.engine.scheduler.scheduler import Scheduler
 from warmturn.engine.step import Chunk, PromptLogprobsRequest, SamplingMetadata, SchedulerOutput
@@ -59,7 +59,7 @@ class Gpu:
         kernels = self.kernels(device, tiny_spec(family))
         model = tiny_decoder(family, kernels, self.dtype)
         runner = CudaRunner(model, kernels, device, kv_dtype=self.dtype, **(SIZES | sizes))
-        runner.allocate(pages)
+        runner.allocate(pages * model.spec.cache_groups.count)
         return runner
 
     def assert_as_reference(self, family, sequences):
@@ -67,9 +67,12 @@ class Gpu:
         kernels, errors = ReferenceKernels(1), []
         sizes = {"max_tokens": 128, "max_sequences": 1, "max_length": 128}
         model = tiny_decoder(family, kernels, self.dtype)
-        reference = CpuRunner(model, kernels, pages=8, kv_dtype=self.dtype, **sizes)
+        groups = model.spec.cache_groups.count
+        windows = {index: range(8 + index, 8 * groups, 8) for index in range(8 * (groups > 1))}
+        reference = CpuRunner(model, kernels, pages=8 * groups, kv_dtype=self.dtype, **sizes)
         for tokens, logprobs in sequences:
-            (output,) = reference.execute(SchedulerOutput(chunks=[whole_prompt(tokens)]))
+            chunk = replace(whole_prompt(tokens), pages=range(8), window_pages=windows)
+            (output,) = reference.execute(SchedulerOutput(chunks=[chunk]))
             expected = logits_of((output.prompt_logprobs + output.logprobs)[-len(logprobs) :])
             difference = np.linalg.norm(logits_of(logprobs) - expected, axis=1)
             errors += list(difference / np.linalg.norm(expected, axis=1))
@@ -113,7 +116,9 @@ class Driver:
     def __init__(self, runner):
         self.runner, self.logprobs, self.errors = runner, defaultdict(list), {}
         costs = SimpleNamespace(step=[], step_budget=1, max_step_tokens=runner.max_tokens)
-        self.kv_cache = KVCacheManager(len(runner.cache))
+        self.kv_cache = new_kv_cache(
+            runner.model.spec.cache_groups, len(runner.cache), runner.max_tokens
+        )
         self.scheduler = Scheduler(self.kv_cache, costs, runner.max_sequences, self._notify)
 
     def add(self, prompt, constraint=None, choice=0, **settings):

@@ -22,8 +22,10 @@ TABLE = PROMPT // 16 + 2
 def all_logits(family, kernels, dtype, kv_dtype):
     model = tiny_decoder(family, kernels, dtype)
     spec, to_device, results = model.spec, kernels.to_device, []
-    cache = to_device(torch.zeros(3 * TABLE, *kernels.page_shape(spec), dtype=kv_dtype))
-    pages = torch.arange(3 * TABLE).flip(0).int()
+    count = 3 * TABLE * spec.cache_groups.count
+    cache = to_device(torch.zeros(count, *kernels.page_shape(spec), dtype=kv_dtype))
+    by_group = torch.arange(count).flip(0).int().view(-1, 3 * TABLE)
+    pages, window_pages = by_group[0], to_device(by_group[1:])
     for step in STEPS:
         rows = [(position, TABLE * index) for index, span in step.items() for position in span]
         live, decoding = len(rows), len(rows) == len(step)
@@ -34,7 +36,7 @@ def all_logits(family, kernels, dtype, kv_dtype):
         angles = (positions[:, None] * torch.tensor(rope.frequencies) for rope in spec.ropes)
         rotation, *others = (to_device(torch.cat((a.cos(), a.sin()), 1)) for a in angles)
         own = map(to_device, ((positions * 37 + tables) % 275, positions, tables, pages))
-        batch = Batch(*own, rotation, cache, plan, *others)
+        batch = Batch(*own, rotation, cache, plan, *others, window_pages=window_pages)
         x = Activations.allocate(spec, len(rows), kernels.dtype, kernels.device)
         model.forward(x, batch, kv_only=False)
         model.logits(logits := x.residual.new_empty(len(rows), spec.vocab_size), x.residual)

@@ -61,7 +61,7 @@ class RankExecutor(Executor):
             self.own, rank_info.peers, rank_info.timeout, resources.connect, self._hear, self._lose
         )
         self._epoch: Epoch | None = None
-        self._token_bytes = engine.format.page_bytes // engine.format.page_tokens
+        self._token_bytes = engine.pages.nbytes // resources.kv_cache.capacity
         self._failed_connects = 0
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()

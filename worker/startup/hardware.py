@@ -58,6 +58,15 @@ class _Platform:
         if experts := self.spec.num_experts:
             runner.load_experts([home_shard(experts, self.rank_info.size, self.rank_info.rank)])
 
+    def _agreed(self, size: sizing.PoolSize, model: Decoder, kernels: Kernels) -> sizing.PoolSize:
+        """Returns the least size of all tensor-parallel ranks, which must have the same pages."""
+        kv_tokens = model.tp.all_min(size.kv_tokens // PAGE_TOKENS, kernels.device) * PAGE_TOKENS
+        longest = self.spec.cache_groups.longest(kv_tokens, self.settings.step_tokens)
+        return sizing.PoolSize(kv_tokens, min(size.max_model_len, longest))
+
+    def _pages(self, size: sizing.PoolSize) -> int:
+        return size.kv_tokens // PAGE_TOKENS * self.spec.cache_groups.count
+
 
 @dataclass
 class CpuPlatform(_Platform):
@@ -69,8 +78,8 @@ class CpuPlatform(_Platform):
         self._size = sizing.fit(*wanted, ranks=[self.rank_info.size], memory=memory)
 
     def start(self, model: Decoder, kernels: Kernels, kv_dtype: torch.dtype) -> RunnerSetup:
-        size = _agreed(self._size, model, kernels)
-        count, sizes = size.kv_tokens // PAGE_TOKENS, self._batch_limits(size.max_model_len)
+        size = self._agreed(self._size, model, kernels)
+        count, sizes = self._pages(size), self._batch_limits(size.max_model_len)
         runner = CpuRunner(model, kernels, pages=count, kv_dtype=kv_dtype, **sizes)
         self._load_home_shard(runner)
         pages = HostPages(runner.cache.flatten(1).view(torch.uint8).numpy())
@@ -94,8 +103,8 @@ class CudaPlatform(_Platform):
         buffers = DispatchBuffers(runner, ranks) if ranks > 1 else None
         if model.tp.all_min(kernels.capturable, self.torch_device) != kernels.capturable:
             raise StartupError("the tensor-parallel ranks have fallen back to different kernels")
-        size = _agreed(self._profile_run(runner, buffers), model, kernels)
-        runner.allocate(size.kv_tokens // PAGE_TOKENS)
+        size = self._agreed(self._profile_run(runner, buffers), model, kernels)
+        runner.allocate(self._pages(size))
         runner.warm_up(_COSTLIEST)
         graphs, seconds = len(runner.buckets.sizes), time.monotonic() - began
         log.info("measured memory and captured %d CUDA graphs in %.1f s", graphs, seconds)
@@ -118,12 +127,6 @@ class CudaPlatform(_Platform):
             self.settings,
             self.max_model_len,
             use=sizing.GpuUse(*device.memory(), device.pop_peak()),
-            page_bytes=runner.cache[0].nbytes,
+            page_bytes=runner.cache[0].nbytes * spec.cache_groups.count,
             takeover=takeover,
         )
-
-
-def _agreed(size: sizing.PoolSize, model: Decoder, kernels: Kernels) -> sizing.PoolSize:
-    """Returns the least size of all tensor-parallel ranks, which must have the same pages."""
-    pages = model.tp.all_min(size.kv_tokens // PAGE_TOKENS, kernels.device)
-    return sizing.PoolSize(pages * PAGE_TOKENS, min(size.max_model_len, pages * PAGE_TOKENS))

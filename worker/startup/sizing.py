@@ -29,7 +29,7 @@ _GPU_LATER_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class PoolSize:
-    kv_tokens: int
+    kv_tokens: int  # of every layer; sliding windows let a sequence be longer
     max_model_len: int
 
 
@@ -63,14 +63,17 @@ def fit(
     weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
     if settings.quantization == "int8":
         weights = parameters + 2 * parameters // INT8_GROUP
-    page_bytes = PAGE_TOKENS * spec.kv_values_per_token * _bytes_of(kv_cache_dtype(settings))
+    layers = spec.cache_groups.count * spec.cache_groups.layers_per_page
+    token_values = layers * spec.attention.kv_cache.values_per_token
+    page_bytes = PAGE_TOKENS * token_values * _bytes_of(kv_cache_dtype(settings))
     room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
 
     if settings.kv_tokens:
         pages = pages_for(settings.kv_tokens)
     else:
         useful = settings.max_num_seqs * pages_for(context)
-        least = pages_for(max_model_len or min(context, _SMALLEST_DEFAULT_POOL_TOKENS))
+        length = max_model_len or min(context, _SMALLEST_DEFAULT_POOL_TOKENS)
+        least = _pages_for_sequence(spec, settings, length)
         # A fifth of the room is left for whatever else the machine runs.
         pages = max(least, min(useful, min(_DEFAULT_POOL_BYTES, room * 4 // 5) // page_bytes))
     kv_tokens = pages * PAGE_TOKENS
@@ -85,7 +88,7 @@ def fit(
             f"{kv_tokens} KV tokens + {_gib(_WORKER_OVERHEAD_BYTES)}]); "
             + ", or ".join(remedies or ["use a smaller model"])
         )
-    return PoolSize(kv_tokens, max_model_len or min(context, kv_tokens))
+    return PoolSize(kv_tokens, max_model_len or min(context, _longest(spec, settings, kv_tokens)))
 
 
 @dataclass(frozen=True)
@@ -112,12 +115,14 @@ def fit_gpu(
     allowed = int(fraction * use.total) - use.peak - _GPU_CONTEXT_BYTES
     unclaimed = use.free - (use.peak - use.reserved)
     room = min(allowed, unclaimed) - _GPU_LATER_BYTES
-    pages = pages_for(settings.kv_tokens or max_model_len or _SMALLEST_DEFAULT_POOL_TOKENS)
-    if not settings.kv_tokens:
+    if settings.kv_tokens:
+        pages = pages_for(settings.kv_tokens)
+    else:
+        length = min(max_model_len or _SMALLEST_DEFAULT_POOL_TOKENS, context)
         # Surviving a lost rank is not worth more than half of the pool.
         spare = room - takeover if takeover <= room // 2 else room
         useful = settings.max_num_seqs * pages_for(max_model_len or context)
-        pages = max(min(pages, pages_for(context)), min(useful, spare // page_bytes))
+        pages = max(_pages_for_sequence(spec, settings, length), min(useful, spare // page_bytes))
     kv_tokens = pages * PAGE_TOKENS
     if pages * page_bytes > room:
         remedies = ["lower --kv-tokens or --max-model-len"] if room > page_bytes else []
@@ -134,7 +139,7 @@ def fit_gpu(
         )
     if takeover > room - pages * page_bytes:
         log.warning("there is no GPU memory for a lost rank's experts: a loss will stop the group")
-    return PoolSize(kv_tokens, max_model_len or min(context, kv_tokens))
+    return PoolSize(kv_tokens, max_model_len or min(context, _longest(spec, settings, kv_tokens)))
 
 
 def check(
@@ -154,8 +159,16 @@ def check(
     if max_model_len and max_model_len > (context := spec.rope.context_length):
         raise StartupError(f"--max-model-len {max_model_len} exceeds the model's {context} tokens")
     kv_tokens = pages_for(settings.kv_tokens or 0) * PAGE_TOKENS
-    if max_model_len and max_model_len > kv_tokens > 0:
+    if max_model_len and kv_tokens and max_model_len > _longest(spec, settings, kv_tokens):
         raise StartupError(f"--max-model-len {max_model_len} exceeds --kv-tokens {kv_tokens}")
+
+
+def _longest(spec: ModelSpec, settings: EngineSettings, kv_tokens: int) -> int:
+    return spec.cache_groups.longest(kv_tokens, settings.step_tokens)
+
+
+def _pages_for_sequence(spec: ModelSpec, settings: EngineSettings, length: int) -> int:
+    return pages_for(spec.cache_groups.kv_tokens_for(length, settings.step_tokens))
 
 
 def _bytes_of(dtype: object) -> int:

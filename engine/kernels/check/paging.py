@@ -24,7 +24,8 @@ class PagedBatch:
 
     def __init__(self, trial: Trial, spans: Sequence[range], padding: int = 0) -> None:
         self._trial = trial
-        self.spec = replace(trial.config.spec, layers=trial.config.spec.layers[:1] * 2)
+        layer = trial.config.spec.layers[0]._replace(attention=trial.config.spec.attention)
+        self.spec = replace(trial.config.spec, layers=(layer, layer))
         # Each table has a spare page, as a prompt's has before its last chunk.
         starts = [0, *accumulate(pages_for(span.stop) + 1 for span in spans)]
         positions = [position for span in spans for position in span]

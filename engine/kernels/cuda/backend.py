@@ -65,7 +65,7 @@ class CudaKernels(Kernels):
         heads, head_dim, latent = spec.attention.kv_cache
         if latent:
             return super().page_shape(spec)
-        return len(spec.layers), 2, heads, PAGE_TOKENS, head_dim
+        return spec.cache_groups.layers_per_page, 2, heads, PAGE_TOKENS, head_dim
 
     def layout(self, spec: ModelSpec) -> str:
         return LATENT_LAYOUT if spec.attention.kv_cache.latent else CUDA_LAYOUT

@@ -1,0 +1,197 @@
+"""The KV cache of a model with sliding windows, which lets go of what its windows have passed."""
+
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+
+from ...wire.pages import PAGE_TOKENS, pages_for
+from ..cache_groups import CacheGroups
+from .manager import Allocation, KVCacheManager, KVHandle, PrefixHit, TokenSequence
+from .page_pool import PoolUsage
+
+
+def new_kv_cache(
+    groups: CacheGroups,
+    pages: int,
+    step_tokens: int,
+    prefix_caching: bool = True,
+    on_release: Callable[[], None] = lambda: None,
+) -> KVCacheManager:
+    if groups.count == 1:
+        return KVCacheManager(pages, prefix_caching, on_release)
+    return WindowedKVCacheManager(groups, pages, step_tokens, prefix_caching, on_release)
+
+
+class WindowedKVCacheManager(KVCacheManager):
+    """Group 0's pages work as in any model. Near its end, a handle also has blocks.
+
+    A block is one page of each windowed group, for the same 16 tokens. Once committed it is
+    attached to group 0's page for those tokens, through which the prefix cache finds it.
+
+    A block that the window has passed stays cached, but is the first to be evicted. The exceptions
+    are where a later request is likely to resume: before the end of a prompt, and before a place at
+    which two sequences have parted, such as the end of a shared system prompt.
+
+    Sizes are in tokens of all layers' KV, so a page counts as a fraction of 16.
+
+    Invariants:
+    - A hit, a pin and a running request have the blocks of the whole window before their end.
+    - A block is attached only with the KV of all the tokens that the index has for its page.
+    """
+
+    lends_in_parts = False  # each part would need its own window, and only the last one is used
+
+    def __init__(
+        self,
+        groups: CacheGroups,
+        pages: int,
+        step_tokens: int,
+        prefix_caching: bool,
+        on_release: Callable[[], None],
+    ) -> None:
+        super().__init__(pages, prefix_caching, on_release)
+        self._groups, self._width = groups.count, groups.count - 1
+        self._needed, self._behind = groups.needed_behind, groups.kept_behind
+        self._ahead = groups.kept_ahead(step_tokens)
+        self.capacity //= groups.count
+
+    @property
+    def pinned(self) -> int:
+        return super().pinned // self._groups
+
+    def usage(self) -> PoolUsage:
+        total, _, *taken = (tokens // self._groups for tokens in super().usage())
+        return PoolUsage(total, total - sum(taken), *taken)
+
+    def match(self, sequence: TokenSequence, limit: int) -> PrefixHit:
+        hit, attached = super().match(sequence, limit), self._pool.attached
+        pages = hit._pages
+        known = end = first = hit.committed // PAGE_TOKENS
+        while first > max(end - self._behind, 0):
+            if not attached(pages[first - 1]):
+                if end - first >= self._needed:
+                    break
+                end = first - 1
+            first -= 1
+        if end < known or (pages[known:] and not attached(pages[known])):
+            del pages[end:]
+            hit.tokens = hit.committed = end * PAGE_TOKENS
+        hit._blocks = {index: attached(pages[index]) for index in range(first, len(pages))}
+        if end < known or self._index.has_full_child(sequence.page_hashes[known]):
+            hit._fork = range(known - self._behind, known)
+        return hit
+
+    def shortfall(self, hit: PrefixHit, tokens: int) -> int:
+        shared = _part(hit, 0, hit.committed)
+        available = self._pool.available_after_sharing(shared.all_pages())
+        lacking = max(self._fresh_pages(hit, tokens) - available, 0)
+        return -(-lacking * PAGE_TOKENS // self._groups)
+
+    def allocate(self, hit: PrefixHit, tokens: int, copy: bool) -> Allocation:
+        handle, source = _part(hit, 0, hit.committed), _part(hit, hit.committed, hit.tokens)
+        full = handle._ready = hit.committed // PAGE_TOKENS
+        handle.committed, handle._fork = hit.committed, hit._fork
+        self._pool.share(handle.all_pages())
+        if self._pool.available_after_sharing(source.all_pages()) < self._fresh_pages(hit, tokens):
+            source = KVHandle()
+        self._pool.share(source.all_pages())
+        self.grow(handle, tokens)
+        if source._pages and copy:
+            targets = [*handle._blocks[full], handle._pages[full]]
+            copies = list(zip(source.all_pages(), targets, strict=True))
+            return Allocation(handle, hit.tokens, copies, source)
+        self.free(source)
+        return Allocation(handle, hit.committed, [], source)
+
+    def room(self, handle: KVHandle) -> int:
+        """For a handle that is decoding, and so has a block for its every new page."""
+        return (len(handle._pages) + self._pool.available // self._groups) * PAGE_TOKENS
+
+    def grow(self, handle: KVHandle, tokens: int) -> bool:
+        """Blocks are taken only for the next steps, so it must be called before each."""
+        end = min(pages_for(tokens), handle.committed // PAGE_TOKENS + self._ahead)
+        missing = [index for index in range(handle._ready, end) if index not in handle._blocks]
+        lacking = max(pages_for(tokens) - len(handle._pages), 0) + self._width * len(missing)
+        if lacking > self._pool.available:
+            return False
+        super().grow(handle, tokens)
+        for index in missing:
+            handle._blocks[index] = self._pool.allocate(self._width)
+        handle._ready = max(handle._ready, end)
+        return True
+
+    def shrink(self, handle: KVHandle, tokens: int) -> None:
+        for index in range(pages_for(tokens), len(handle._pages)):
+            self._pool.release(handle._blocks.pop(index, ()))
+        handle._ready = min(handle._ready, pages_for(tokens))
+        super().shrink(handle, tokens)
+
+    def commit(self, handle: KVHandle, sequence: TokenSequence, computed: int) -> None:
+        start, full = handle.committed // PAGE_TOKENS, computed // PAGE_TOKENS
+        super().commit(handle, sequence, computed)
+        for index in range(start, pages_for(computed)):
+            if block := handle._blocks.get(index):
+                handle._blocks[index] = self._pool.attach(handle._pages[index], block)
+        handle._ready = max(handle._ready, full)
+        prompt = len(sequence.prompt) // PAGE_TOKENS
+        passed = sorted(index for index in handle._blocks if index < full - self._behind)
+        self._mark_fork(handle, passed)
+        for index in passed:
+            is_wanted = prompt - self._behind <= index <= prompt
+            is_wanted |= self._pool.is_marked(handle._pages[index])
+            self._pool.release(handle._blocks.pop(index), evict_first=not is_wanted)
+
+    def retain(self, handle: KVHandle, start: int, end: int) -> KVHandle:
+        self._pool.share((retained := _part(handle, start, end)).all_pages())
+        return retained
+
+    def free(self, handle: KVHandle) -> None:
+        self._mark_fork(handle, handle._blocks)
+        self._pool.release(handle.all_pages())
+        handle._pages, handle._blocks, handle._fork = [], {}, range(0)
+        handle.committed = handle._ready = 0
+
+    def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
+        """All of the handle, or none if that is over `tokens`: a part would have no window."""
+        pin = _part(handle, 0, len(handle._pages) * PAGE_TOKENS)
+        if len(pin.all_pages()) > pages_for(tokens) * self._groups:
+            pin = KVHandle()
+        self._pool.pin(pin.all_pages())
+        return pin
+
+    def import_pages(self, handle: KVHandle, start: int, end: int, offered: int) -> list[int]:
+        """Moves the handle's unwritten blocks to the window before `end`. It can be done once."""
+        pages = super().import_pages(handle, start, end, offered)
+        if not pages or start != handle.committed:
+            return []
+        full, stop = start // PAGE_TOKENS, start // PAGE_TOKENS + len(pages)
+        first = stop - (offered - len(pages)) // self._width
+        first = max(min(first, end // PAGE_TOKENS - self._needed), stop - self._behind - 1, full)
+        unwritten = [handle._blocks.pop(index) for index in range(full, handle._ready)]
+        places = range(first, len(handle._pages))
+        handle._blocks.update(zip(places, unwritten, strict=False))
+        self._pool.release([page for block in unwritten[len(places) :] for page in block])
+        handle._ready = full
+        return [page for index in range(first, stop) for page in handle._blocks[index]] + pages
+
+    def _exported(self, handle: KVHandle, start: int, end: int) -> list[int]:
+        backwards = reversed(range(start // PAGE_TOKENS, pages_for(end)))
+        window = [*takewhile(handle._blocks.__contains__, backwards)][: self._behind + 1]
+        blocks = [page for index in reversed(window) for page in handle._blocks[index]]
+        return blocks + super()._exported(handle, start, end)
+
+    def _fresh_pages(self, hit: PrefixHit, tokens: int) -> int:
+        count = pages_for(tokens) - hit.committed // PAGE_TOKENS
+        return count + self._width * min(count, self._ahead)
+
+    def _mark_fork(self, handle: KVHandle, indices: Iterable[int]) -> None:
+        for index in indices:
+            if index in handle._fork:
+                self._pool.mark(handle._pages[index])
+
+
+def _part(handle: KVHandle, start: int, end: int) -> KVHandle:
+    """The pages and blocks of those positions. It takes no reference to them."""
+    first, stop = start // PAGE_TOKENS, pages_for(end)
+    part = KVHandle(handle._pages[first:stop])
+    part._blocks = {i: block for i, block in handle._blocks.items() if first <= i < stop}
+    return part
