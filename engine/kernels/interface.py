@@ -68,7 +68,8 @@ class AttentionPlan:
         """Call it before each step, outside any capture, with host copies of the batch's fields.
 
         They are not read after it returns. Its uploads are queued on the current stream, and it
-        waits for nothing but the uploads of its own last call.
+        waits for nothing but the uploads of its own last call. `pages` are cache group 0's, so a
+        backend whose plans keep them cannot serve sliding windows.
         """
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from ...common.errors import RequestError
 from ..text.chat_template import ChatTemplate
 from .conversation import Call, Conversation, Message, Tool
+from .json_schema import Json
 from .normalize import one_call_each
 from .tool_formats.base import ToolFormat, as_object
 from .tool_formats.json_calls import JsonCalls
 
-Json = dict[str, Any]
 Mark = Callable[[str], str]  # wraps each text from the client, so that rendering can find it again
 
 _EMPTY_REPLY = "(no reply)"

@@ -105,7 +105,7 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     else:
         qkv = buffer(attention.qkv_size)
         kernels.linear(qkv, normed, matrix(attention.qkv_size, hidden_size, bias=vector))
-        kernels.rope_and_cache(qkv, batch, 1, (vector, vector) if attention.qk_norm else None, 0)
+        kernels.rope_and_cache(qkv, batch, 0, (vector, vector) if attention.qk_norm else None, 0)
         queries, keys = (
             n * attention.head_dim for n in (attention.num_heads, attention.num_kv_heads)
         )
@@ -116,7 +116,7 @@ def launch_everything(spec, dtype, kv_dtype, spans):
             kernels.scale_queries(qkv, positions, queries, attention.query_scaling)
         for window in (None, *spec.windows):
             options = {"window": window, "sinks": vector if attention.sinks else None}
-            kernels.paged_attention(buffer(queries), qkv, batch, 1, attention.scale, **options)
+            kernels.paged_attention(buffer(queries), qkv, batch, 0, attention.scale, **options)
     for moe in spec.moe_layers:
         choices = buffer(moe.top_k, torch.int32), buffer(moe.top_k, torch.float32)
         bias = vector if moe.routing.sigmoid else None

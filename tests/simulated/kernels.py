@@ -103,6 +103,9 @@ class _Plan(AttentionPlan):
 
     def checked(self, batch):
         actual = (batch.positions, batch.tables, batch.pages[: len(self._planned[2])])
+        windows = () if batch.window_pages is None else batch.window_pages
+        if any(row.data_ptr() == batch.pages.data_ptr() for row in windows):
+            actual = actual[:2]  # a plan is given only cache group 0's pages
         if not all(map(torch.equal, self._planned, actual)):
             raise Misuse("attention ran with the plan of another batch")
         return replace(batch, plan=self._inner)
