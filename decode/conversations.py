@@ -49,7 +49,8 @@ class ConversationPinPolicy(PinPolicy):
 
     def __init__(self, resources: WorkerResources, pin: str) -> None:
         """`pin` is the value of --pin."""
-        self._resources, self._kv_cache, self._pin = resources, resources.kv_cache, pin
+        self._resources, self._kv_cache = resources, resources.kv_cache
+        self._pin = pin if resources.engine.settings.enable_prefix_caching else "off"
         self._pins = PinManager(resources.kv_cache, resources.pins, resources.wakeup.set)
         self._gaps = ToolGaps()
         # Keyed by prompt, not reply: a client may edit the reply and still be this conversation.
@@ -148,7 +149,7 @@ class ConversationPinPolicy(PinPolicy):
             turn.tool = ""
 
     def _make_pin(self, choice: Request, turn: ConversationTurn) -> Pin | None:
-        if self._pin == "off" or not self._resources.engine.settings.enable_prefix_caching:
+        if self._pin == "off":
             return None
         hit = self._kv_cache.match(choice, turn.length)
         rebuild = self._rebuild_seconds(hit)

@@ -117,7 +117,7 @@ class Handover:
         for turn in turns:
             if peers and (conversation := self._conversations.export(turn)):
                 by_room = sorted(peers, key=lambda peer: -peer.room)
-                by_room[0].room -= len(conversation.tokens)
+                by_room[0].room -= self._worker.kv_cache.size_of(len(conversation.tokens))
                 sent += await _send(Adoption(conversation=conversation, address=address), by_room)
         return sent
 

@@ -51,6 +51,8 @@ class PinManager:
         pin.timer = asyncio.get_running_loop().call_later(seconds, self._expire, pin)
         self._pins.add(pin)
         self._counts.made += 1
+        if hit.tokens and pin.kv.is_empty:  # it is over the cap, and a part would have no window
+            self._revoke(pin)
         while self._kv_cache.pinned > cap:
             self._revoke_newest()
         return pin
@@ -106,7 +108,9 @@ class PinManager:
         return max(self._pins, key=lambda pin: pin.born)
 
     def _revoke_newest(self) -> None:
-        pin = self._newest()
+        self._revoke(self._newest())
+
+    def _revoke(self, pin: Pin) -> None:
         self.release(pin)
         self._counts.revoked += 1
         self._add_harm(pin.rebuild_seconds)

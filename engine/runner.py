@@ -1,7 +1,10 @@
 """The interface of a model runner, and the parts that the CPU's and the GPU's have in common."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
@@ -108,10 +111,12 @@ def flatten(chunks: list[Chunk]) -> tuple[list[int], list[int], list[int], list[
 
 def write_window_pages(chunks: list[Chunk], out: NDArray[np.int32]) -> None:
     """Fills `Batch.window_pages`. Entries that no token attends to keep whatever page they had."""
-    table = 0
+    table, entries, pages = 0, array("i"), array("i")
     for chunk in chunks:
         if chunk.tokens:
             # Copied at once, since the scheduler's thread may be dropping passed pages.
-            if blocks := dict(chunk.window_pages):
-                out[:, np.add([*blocks], table)] = np.transpose([*blocks.values()])
+            blocks = dict(chunk.window_pages)
+            entries.fromlist([table + index for index in blocks])
+            pages.fromlist(reduce(iadd, blocks.values(), []))
             table += len(chunk.pages)
+    out[:, entries] = np.reshape(pages, (-1, len(out))).T

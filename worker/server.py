@@ -106,5 +106,5 @@ def _summary(engine: Engine) -> str:
     kv_tokens = len(engine.pages) * engine.format.page_tokens // groups
     return (
         f"{engine.kernels.description}, {kv_tokens} KV tokens ({engine.pages.nbytes >> 20} MiB), "
-        f"sequences up to {engine.max_model_len}"
+        f"sequences up to {engine.max_model_len}{' with its sliding windows' * (groups > 1)}"
     )

@@ -117,7 +117,7 @@ class WorkerCore:
             cached = max(request.num_computed, request.num_matched)
             count = len(request.tokens) - cached
             if request.status is RequestStatus.WAITING:
-                load.waiting_tokens += count
+                load.waiting_tokens += self.kv_cache.size_of(count)
             if request.status is RequestStatus.RUNNING and request.generated:
                 load.decoding += 1
                 load.decoding_context += cached

@@ -25,7 +25,12 @@ class KVHandle:
     # These three are for sliding windows; see `WindowedKVCacheManager`. They count in pages.
     _blocks: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
     _ready: int = field(default=0, kw_only=True)  # it has all blocks from `committed` up to here
-    _fork: range = field(default=range(0), kw_only=True)  # the window before it left a known prefix
+    # Windows from which a later request may resume: at its prompt's end, and then at any fork.
+    _resumes: list[range] = field(default_factory=list, kw_only=True)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pages
 
     def all_pages(self) -> list[int]:
         """For the manager. Blocks come first, so that they are evicted last."""
@@ -88,6 +93,10 @@ class KVCacheManager:
 
     def usage(self) -> PoolUsage:
         return self._pool.usage()
+
+    def size_of(self, tokens: int) -> int:
+        """How much of the capacity a sequence of that length keeps."""
+        return tokens
 
     def subscribe(self) -> AbstractContextManager[dict[bytes, bool]]:
         """For routers' prefix indexes; see `PrefixIndex.subscribe`."""

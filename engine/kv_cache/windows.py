@@ -62,6 +62,10 @@ class WindowedKVCacheManager(KVCacheManager):
         total, _, *taken = (tokens // self._groups for tokens in super().usage())
         return PoolUsage(total, total - sum(taken), *taken)
 
+    def size_of(self, tokens: int) -> int:
+        window = min(tokens, (self._behind + 1) * PAGE_TOKENS)
+        return (tokens + self._width * window) // self._groups
+
     def match(self, sequence: TokenSequence, limit: int) -> PrefixHit:
         hit, attached = super().match(sequence, limit), self._pool.attached
         pages = hit._pages
@@ -76,8 +80,10 @@ class WindowedKVCacheManager(KVCacheManager):
             del pages[end:]
             hit.tokens = hit.committed = end * PAGE_TOKENS
         hit._blocks = {index: attached(pages[index]) for index in range(first, len(pages))}
+        prompt = len(sequence.prompt) // PAGE_TOKENS
+        hit._resumes = [range(max(prompt - self._behind, 0), prompt + 1)]
         if end < known or self._index.has_full_child(sequence.page_hashes[known]):
-            hit._fork = range(known - self._behind, known)
+            hit._resumes.append(range(known - self._behind, known))
         return hit
 
     def shortfall(self, hit: PrefixHit, tokens: int) -> int:
@@ -89,7 +95,7 @@ class WindowedKVCacheManager(KVCacheManager):
     def allocate(self, hit: PrefixHit, tokens: int, copy: bool) -> Allocation:
         handle, source = _part(hit, 0, hit.committed), _part(hit, hit.committed, hit.tokens)
         full = handle._ready = hit.committed // PAGE_TOKENS
-        handle.committed, handle._fork = hit.committed, hit._fork
+        handle.committed, handle._resumes = hit.committed, hit._resumes
         self._pool.share(handle.all_pages())
         if self._pool.available_after_sharing(source.all_pages()) < self._fresh_pages(hit, tokens):
             source = KVHandle()
@@ -108,7 +114,7 @@ class WindowedKVCacheManager(KVCacheManager):
 
     def grow(self, handle: KVHandle, tokens: int) -> bool:
         """Blocks are taken only for the next steps, so it must be called before each."""
-        end = min(pages_for(tokens), handle.committed // PAGE_TOKENS + self._ahead)
+        end = self._blocks_end(handle, tokens)
         missing = [index for index in range(handle._ready, end) if index not in handle._blocks]
         lacking = max(pages_for(tokens) - len(handle._pages), 0) + self._width * len(missing)
         if lacking > self._pool.available:
@@ -132,12 +138,10 @@ class WindowedKVCacheManager(KVCacheManager):
             if block := handle._blocks.get(index):
                 handle._blocks[index] = self._pool.attach(handle._pages[index], block)
         handle._ready = max(handle._ready, full)
-        prompt = len(sequence.prompt) // PAGE_TOKENS
         passed = sorted(index for index in handle._blocks if index < full - self._behind)
-        self._mark_fork(handle, passed)
+        self._mark_resumes(handle, passed)
         for index in passed:
-            is_wanted = prompt - self._behind <= index <= prompt
-            is_wanted |= self._pool.is_marked(handle._pages[index])
+            is_wanted = self._pool.is_marked(handle._pages[index])
             self._pool.release(handle._blocks.pop(index), evict_first=not is_wanted)
 
     def retain(self, handle: KVHandle, start: int, end: int) -> KVHandle:
@@ -145,14 +149,17 @@ class WindowedKVCacheManager(KVCacheManager):
         return retained
 
     def free(self, handle: KVHandle) -> None:
-        self._mark_fork(handle, handle._blocks)
+        self._mark_resumes(handle, handle._blocks)
         self._pool.release(handle.all_pages())
-        handle._pages, handle._blocks, handle._fork = [], {}, range(0)
+        handle._pages, handle._blocks, handle._resumes = [], {}, []
         handle.committed = handle._ready = 0
 
     def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
-        """All of the handle, or none if that is over `tokens`: a part would have no window."""
+        """All of a hit, with the window at its prompt's end. Nothing if that is over `tokens`."""
         pin = _part(handle, 0, len(handle._pages) * PAGE_TOKENS)
+        for index in handle._resumes[0]:
+            if index < len(pin._pages) and (block := self._pool.attached(pin._pages[index])):
+                pin._blocks[index] = block
         if len(pin.all_pages()) > pages_for(tokens) * self._groups:
             pin = KVHandle()
         self._pool.pin(pin.all_pages())
@@ -179,13 +186,21 @@ class WindowedKVCacheManager(KVCacheManager):
         blocks = [page for index in reversed(window) for page in handle._blocks[index]]
         return blocks + super()._exported(handle, start, end)
 
-    def _fresh_pages(self, hit: PrefixHit, tokens: int) -> int:
-        count = pages_for(tokens) - hit.committed // PAGE_TOKENS
-        return count + self._width * min(count, self._ahead)
+    def _blocks_end(self, handle: KVHandle, tokens: int) -> int:
+        """A new prompt takes at once all the blocks that it will cycle through.
 
-    def _mark_fork(self, handle: KVHandle, indices: Iterable[int]) -> None:
+        If it took more as it went, two prompts could preempt each other for ever.
+        """
+        start = max(handle.committed // PAGE_TOKENS, self._behind)
+        return min(pages_for(tokens), start + self._ahead)
+
+    def _fresh_pages(self, hit: PrefixHit, tokens: int) -> int:
+        full = hit.committed // PAGE_TOKENS
+        return pages_for(tokens) - full + self._width * (self._blocks_end(hit, tokens) - full)
+
+    def _mark_resumes(self, handle: KVHandle, indices: Iterable[int]) -> None:
         for index in indices:
-            if index in handle._fork:
+            if any(index in window for window in handle._resumes):
                 self._pool.mark(handle._pages[index])
 
 

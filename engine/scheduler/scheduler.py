@@ -173,10 +173,26 @@ class Scheduler:
                 if self._in_flight:
                     return False
                 if not self._pin_policy.give_way(request, 1, urgent=True):
-                    self._preempt(self.running.pop())
+                    self._preempt(self._victim(request))
         return True
 
+    def _victim(self, request: Request) -> Request:
+        """The newest request, unless a prompt lacks pages, as one with a sliding window can.
+
+        Then it is the prompt that is served last. Any other could start again and again, taking
+        every step from the rest.
+        """
+        prompts = [
+            other
+            for other in self.running
+            if other.status is RequestStatus.RUNNING and other.num_unscheduled > 1
+        ]
+        if request not in prompts:
+            return self.running[-1]
+        return max(prompts, key=lambda other: priority(self._costs, other, other.num_scheduled))
+
     def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
         if request.status is RequestStatus.RESERVED:
             self._events.append((request, Revoked()))
         self._free(request)

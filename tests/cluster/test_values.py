@@ -61,7 +61,11 @@ def test_config_reaches_the_program_as_it_was_meant(tmp_path):
     )
     manifests = render(tmp_path / "values.yaml")
     router, prefill, decode = (settings(manifests, role, tmp_path) for role in ROLES)
-    assert (router["served_model_name"], router["max_retries"], router["host"]) == ("007", 0, "::")
+    assert (router["served_model_name"], router["max_retries"], router["host"]) == (
+        ["007"],
+        0,
+        "::",
+    )
     assert (decode["pin"], decode["kv_tokens"]) == ("off", 4194304)
     assert (prefill["enable_prefix_caching"], decode["enable_prefix_caching"]) == (True, False)
     assert (prefill["threads"], decode["threads"]) == (8, 4)

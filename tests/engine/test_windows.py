@@ -1,5 +1,6 @@
 """The KV cache of a windowed model, over a fake model that notices any wrong or missing page."""
 
+import asyncio
 import random
 from dataclasses import replace
 
@@ -7,9 +8,11 @@ import pytest
 
 from tests.engine.test_scheduler import Rig, expected_output, kv_of, quick, stopped_clock
 from tests.support.engines import LocalEngine, random_tokens
+from warmturn.decode.pins import PinManager
 from warmturn.engine.cache_groups import CacheGroups
 from warmturn.engine.kv_cache.windows import new_kv_cache
 from warmturn.engine.scheduler.request import Request, RequestStatus
+from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 __all__ = ["stopped_clock"]
@@ -18,10 +21,10 @@ __all__ = ["stopped_clock"]
 class WindowedRig(Rig):
     """A page of a windowed group holds its group's number beside each value."""
 
-    def __init__(self, kv_tokens, window, groups=3, budget=64, **settings):
+    def __init__(self, kv_tokens, window, groups=3, budget=64, caching=True, **settings):
         self.groups = CacheGroups.of([window] * (groups - 1) + [None])
         pages = kv_tokens // PAGE_TOKENS * groups
-        kv_cache = new_kv_cache(self.groups, pages, budget)
+        kv_cache = new_kv_cache(self.groups, pages, budget, caching)
         super().__init__(pages, budget, kv_cache=kv_cache, **settings)
 
     def launch(self):
@@ -91,13 +94,14 @@ def test_every_layer_has_its_own_place_and_full_ones_are_in_group_0(
 
 
 @pytest.mark.parametrize("mode", ["plain", "async", "lookahead"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(25), 190])  # 190 makes prompts preempt each other
 def test_no_wrong_page_and_no_leak_under_random_events(seed, mode):
     chance = random.Random(seed)
     budget, window = chance.choice([7, 16, 64]), chance.choice([2, 17, 40])
     lookahead = {"draft_chance": 0.3, "costs": quick(budget)} if mode == "lookahead" else {}
     kv_tokens = chance.choice([448, 640, 2048])
-    rig = WindowedRig(kv_tokens, window, chance.choice([2, 4]), budget, **lookahead)
+    caching = seed % 5 > 0
+    rig = WindowedRig(kv_tokens, window, chance.choice([2, 4]), budget, caching, **lookahead)
     peer = WindowedRig(640, window, rig.groups.count)
 
     def disturb():
@@ -112,7 +116,7 @@ def test_no_wrong_page_and_no_leak_under_random_events(seed, mode):
         for request in live:
             if request.status is RequestStatus.FINISHED and chance.random() < 0.6:
                 rig.scheduler.close(request)
-                if chance.random() < 0.3:
+                if caching and chance.random() < 0.3:
                     hit = rig.kv_cache.match(request, len(request.tokens))
                     rig.pins.append((rig.kv_cache.pin(hit, kv_tokens), request, hit.tokens))
             elif request.status is RequestStatus.RESERVED and chance.random() < 0.3:
@@ -159,6 +163,7 @@ def test_a_long_conversation_takes_under_a_quarter_of_full_attentions_kv():
     kv_cache.free(kv)
     assert in_use == kv_cache.usage().pinned == 32768 // 6 + (1024 + 128) * 5 // 6
     assert peak < 32768 / 4
+    assert kv_cache.size_of(32768) == pytest.approx(in_use, abs=PAGE_TOKENS)
 
 
 def test_the_longest_sequence_fits_even_after_a_failed_pull():
@@ -172,6 +177,49 @@ def test_the_longest_sequence_fits_even_after_a_failed_pull():
     rig.pull(request, source, fails=True)
     rig.drain()
     assert (len(request.generated), rig.scheduler.preemptions) == (20, 0)
+
+
+@pytest.mark.parametrize("short", range(200, 700, 60))
+def test_two_prompts_never_preempt_each_other(short):
+    rig = WindowedRig(768, 40, caching=False)
+    rig.add(random_tokens(1000, 0), None)
+    rig.step()
+    rig.add(random_tokens(short, 1), None).priority = -1
+    rig.drain()
+    assert rig.scheduler.preemptions == 0
+
+
+def test_a_tool_loop_keeps_the_end_of_its_first_prompt():
+    """gpt-oss's clients drop a whole loop's thoughts when the user next speaks."""
+    rig = WindowedRig(2048, 40)
+    rig.fill()
+    first = rig.turn(random_tokens(600, 0), 20)
+    rig.turn(first.tokens + random_tokens(600, 1))
+    assert rig.turn([*first.prompt, 7, 7]).cached_tokens == 600
+
+
+def test_a_pin_keeps_the_end_of_its_prompt_too():
+    rig = WindowedRig(1536, 40)
+    first = rig.add(random_tokens(500, 0), 300)
+    rig.drain()
+    pin = rig.kv_cache.pin(rig.kv_cache.match(first, 799), 1536)
+    for seed in range(1, 40):
+        other = rig.add(random_tokens(64, seed), None)
+        rig.step()
+        rig.scheduler.close(other)
+    assert rig.kv_cache.match(Request([*first.prompt, 7], b""), 501).tokens == 500
+    rig.kv_cache.unpin(pin)
+
+
+def test_a_turn_over_the_pins_share_counts_as_revoked():
+    rig, counts = WindowedRig(4096, 40), pb.Pins()
+    turn = rig.turn(random_tokens(9500, 0))
+
+    async def pin():
+        pins = PinManager(rig.kv_cache, counts, lambda: None)
+        return pins.make(rig.kv_cache.match(turn, 9503), 60, 0, 1) in pins
+
+    assert (asyncio.run(pin()), counts.revoked, rig.kv_cache.pinned) == (False, 1, 0)
 
 
 def test_while_the_pool_has_room_a_branch_anywhere_reuses_all_before_it():

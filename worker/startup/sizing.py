@@ -160,7 +160,11 @@ def check(
         raise StartupError(f"--max-model-len {max_model_len} exceeds the model's {context} tokens")
     kv_tokens = pages_for(settings.kv_tokens or 0) * PAGE_TOKENS
     if max_model_len and kv_tokens and max_model_len > _longest(spec, settings, kv_tokens):
-        raise StartupError(f"--max-model-len {max_model_len} exceeds --kv-tokens {kv_tokens}")
+        least = _pages_for_sequence(spec, settings, max_model_len) * PAGE_TOKENS
+        raise StartupError(
+            f"--max-model-len {max_model_len} exceeds --kv-tokens {kv_tokens}, which holds a "
+            f"sequence of {_longest(spec, settings, kv_tokens)}; it needs --kv-tokens {least}"
+        )
 
 
 def _longest(spec: ModelSpec, settings: EngineSettings, kv_tokens: int) -> int:
