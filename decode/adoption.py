@@ -27,6 +27,7 @@ async def adopt(
         conversation = adoption.conversation
         root = worker.root_hash(conversation.cache_salt)
         request = Request(list(conversation.tokens), root, remote=True)
+        request.resume_points += conversation.prompt_tokens, conversation.loop_start
         try:
             await _pull(worker, request, adoption.address, conversation.cache_salt)
         except RequestError as error:

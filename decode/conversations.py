@@ -35,6 +35,9 @@ class ConversationTurn:
     pin: Pin | None = None
     cache_salt: str = ""
     prompt_tokens: int = 0
+    # The prompt tokens of the turn that began the tool calls. When the user next speaks, many
+    # templates drop the thoughts since then, and the conversation resumes there.
+    loop_start: int = 0
     session: bytes = b""
     is_last: bool = False
 
@@ -66,6 +69,8 @@ class ConversationPinPolicy(PinPolicy):
         if turn.tool:
             self._gaps.observe_gap(turn.tool, now - turn.at)
         turn.at, turn.cache_salt = now, start.cache_salt
+        if turn.calls:
+            request.resume_points.append(turn.loop_start)
         turn.session, turn.is_last = start.session, start.is_last
         request.arrival_time = max(turn.born, now - _SENIORITY_SECONDS)
         if turn.pin and self._pins.claim(turn.pin):
@@ -81,6 +86,7 @@ class ConversationPinPolicy(PinPolicy):
         turn = ConversationTurn(before.born, before.calls + 1 if tool else 0, tool, length, now)
         turn.cache_salt, turn.prompt_tokens = before.cache_salt, len(choice.prompt)
         turn.session = before.session
+        turn.loop_start = before.loop_start if before.calls else len(choice.prompt)
         if before.calls and not tool:
             self._gaps.observe_job(before.calls + 1)
         if tool:
@@ -117,6 +123,7 @@ class ConversationPinPolicy(PinPolicy):
             waited_seconds=now - turn.at,
             pin_seconds=turn.pin.expires - now,
             session=turn.session,
+            loop_start=turn.loop_start,
         )
 
     def adopt(self, request: Request, given: PinnedConversation) -> None:
@@ -126,7 +133,7 @@ class ConversationPinPolicy(PinPolicy):
             now - given.age_seconds, given.calls, given.tool, length, now - given.waited_seconds
         )
         turn.cache_salt, turn.prompt_tokens = given.cache_salt, min(given.prompt_tokens, length)
-        turn.session = given.session
+        turn.session, turn.loop_start = given.session, given.loop_start
         if self._pin != "off":
             hit = self._kv_cache.match(request, length)
             turn.pin = self._pins.make(

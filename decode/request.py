@@ -66,6 +66,7 @@ class DecodeRequest:
         self._first = Request(
             list(start.prompt), root, sampling, choice=choice, remote=remote, generated=reply
         )
+        self._first.resume_points += start.resume_points
         self._first.prompt_logprobs = self._prompt_logprobs = _WireLogprobs()
         self._choices = {choice: self._first}
         self._deadlines: dict[int, asyncio.TimerHandle] = {}
@@ -89,7 +90,10 @@ class DecodeRequest:
             self._end(choice, outcome)
 
     def close(self, close: pb.Close) -> None:
-        if request := self._end(close.choice, "finished"):
+        if request := self._choices.get(close.choice):
+            if (length := len(request.prompt) + close.accepted) < request.num_computed:
+                self._shared.worker.kv_cache.expect_resume(request.kv, length)  # a stop string
+            self._end(close.choice, "finished")
             self._shared.conversations.close(self._first, request, close.accepted, close.tools)
         self._send(pb.Output(request=close.request, choice=close.choice, closed=True))
 

@@ -1,16 +1,19 @@
-"""How a model's layers share KV pages. It needs no torch, so that a pool can be sized early."""
+"""How a model's layers share the pool's pages. It needs no torch, so a pool is sized early."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+from ..common.errors import StartupError
 from ..wire.pages import PAGE_TOKENS, pages_for
 
 # Kept before a window, so that a sequence can be resumed a little before its end: a worker runs
 # on past a stop string, and a template may rewrite the end of a prompt.
 _SLACK_PAGES = 8
 _MOST_GROUPS_WITHOUT_FULL = 8
+# The most state blocks that one sequence needs at once: one to resume from, and two to take turns.
+SEQUENCE_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class CacheGroups:
     the prefix cache indexes.
     """
 
-    places: tuple[tuple[int, int], ...]  # each layer's group, and its index within a page
+    places: tuple[tuple[int, int], ...]  # each attention layer's group, and its index in a page
     layers_per_page: int
     window: int  # the longest
 
@@ -64,3 +67,40 @@ class CacheGroups:
         """The most that a sequence has in the other groups. A failed pull leaves one window."""
         pages = 2 * self.kept_behind + 1 + self.kept_ahead(step_tokens)
         return (self.count - 1) * pages * PAGE_TOKENS
+
+
+class StateLayout(NamedTuple):
+    """Where the parts of one recurrent layer start in its stretch of a state block, in floats.
+
+    A block belongs to one page of tokens. It has the state before that page, and a log of what
+    each of the page's tokens added. So it gives the state after any of them, and a step never
+    overwrites what it reads. The layers follow one another, in fp32, over the block's pages.
+    """
+
+    # The state is first, as [heads, key_dim, value_dim].
+    keys: int  # [tokens, key heads, key_dim]
+    updates: int  # [heads, tokens, value_dim]
+    decays: int  # [heads, tokens]: the log of the decay since the page's start
+    inputs: int  # [conv_size - 1 + tokens, qkv_size]: of the convolution, from before the page on
+    size: int
+    row: int  # value_dim. No row of the state is split between two pages.
+
+    @classmethod
+    def of(
+        cls, heads: int, key_dim: int, value_dim: int, keys_size: int, qkv_size: int, conv_size: int
+    ) -> Self:
+        keys = heads * key_dim * value_dim
+        updates = keys + PAGE_TOKENS * keys_size
+        decays = updates + heads * PAGE_TOKENS * value_dim
+        inputs = decays + heads * PAGE_TOKENS
+        rows = math.ceil((inputs + (conv_size - 1 + PAGE_TOKENS) * qkv_size) / value_dim)
+        return cls(keys, updates, decays, inputs, rows * value_dim, value_dim)
+
+    def page_floats(self, page_bytes: int) -> int:
+        """How much of each page is used."""
+        if page_bytes < 4 * self.row:
+            raise StartupError(f"a KV page of {page_bytes} bytes is too small for recurrent state")
+        return page_bytes // 4 // self.row * self.row
+
+    def pages(self, layers: int, page_bytes: int) -> int:
+        return math.ceil(layers * self.size / self.page_floats(page_bytes))

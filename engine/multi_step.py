@@ -37,4 +37,4 @@ def _next_chunk(steps: int, first: Chunk, output: ChunkOutput) -> Chunk | None:
     if tokens[-1] in metadata.sampling.stop_token_ids:
         return None
     start, after = first.start + len(tokens), metadata.after(tokens)
-    return Chunk(start, tokens[-1:], first.pages, after, window_pages=first.window_pages)
+    return Chunk(start, tokens[-1:], first.pages, after, blocks=first.blocks)

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .kernels.interface import Batch, Kernels
+from ..wire.pages import PAGE_TOKENS
+from .kernels.interface import NO_BLOCK, Batch, Kernels
 from .layers.activations import Activations
 from .layers.decoder import Decoder
 from .spec import ExpertShard
@@ -47,6 +48,11 @@ class ModelRunner(ABC):
     def __init__(self, model: Decoder, kernels: Kernels) -> None:
         self.model, self.kernels = model, kernels
         self.expert_shards: list[ExpertShard] = []
+
+    @property
+    def state_pages(self) -> int:
+        """The pages of a state block. The cache's last block is the runner's own."""
+        return self.model.spec.state_pages(self.cache[0].nbytes)
 
     def load_experts(self, shards: Sequence[ExpertShard]) -> None:
         """Load these expert shards and drop the others. Raises MemoryError."""
@@ -115,8 +121,52 @@ def write_window_pages(chunks: list[Chunk], out: NDArray[np.int32]) -> None:
     for chunk in chunks:
         if chunk.tokens:
             # Copied at once, since the scheduler's thread may be dropping passed pages.
-            blocks = dict(chunk.window_pages)
+            blocks = dict(chunk.blocks)
             entries.fromlist([table + index for index in blocks])
             pages.fromlist(reduce(iadd, blocks.values(), []))
             table += len(chunk.pages)
     out[:, entries] = np.reshape(pages, (-1, len(out))).T
+
+
+def most_state_blocks(rows: int) -> int:
+    """In one step. A chunk has one to start from, and may have one for each page it touches."""
+    return 2 * rows
+
+
+def write_state_tables(
+    chunks: list[Chunk], spare: range, pages: NDArray[np.int32], rows: NDArray[np.int32]
+) -> int:
+    """Fills `StateTables`, with `own` and `previous` in `rows`. Returns how many blocks.
+
+    Dual-batch overlap may cut a chunk at the batch's middle row, and its second half needs the
+    state there. If no block was to be written there, the `spare` pages are one.
+    """
+    used: list[Sequence[int]] = []
+    own: list[int] = []
+    previous: list[int] = []
+    middle = (sum(len(chunk.tokens) for chunk in chunks) - 1) // 2
+
+    def number(block: Sequence[int] | None) -> int:
+        if block is None:
+            return NO_BLOCK
+        used.append(block)
+        return len(used) - 1
+
+    for chunk in chunks:
+        position, end = chunk.start, chunk.start + len(chunk.tokens)
+        before = NO_BLOCK
+        if 0 < position < end and position % PAGE_TOKENS == 0:
+            before = number(chunk.blocks.get(position // PAGE_TOKENS - 1))
+        while position < end:
+            count = min(end - position, PAGE_TOKENS - position % PAGE_TOKENS)
+            is_cut = len(own) <= middle < len(own) + count and end - position > 1
+            block = number(chunk.blocks.get(position // PAGE_TOKENS, spare if is_cut else None))
+            # A page's own block has the state before it, if that page was computed before.
+            previous += [block if position and before == NO_BLOCK else before]
+            previous += [block] * (count - 1)
+            own += [block] * count
+            before, position = block, position + count
+    rows[:, : len(own)] = own, previous
+    if used:
+        pages[: len(used)] = used
+    return len(used)

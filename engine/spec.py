@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from ..common.errors import StartupError
-from .cache_groups import CacheGroups
+from .cache_groups import CacheGroups, StateLayout
 
 # In an int8 matrix, this many adjacent weights of an output share a scale.
 INT8_GROUP = 64
@@ -25,8 +25,13 @@ ExpertShard = tuple[int, ...]
 # - gelu_tanh: the same with GELU, in its tanh approximation.
 # - clamped_swiglu: gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1), where the gate is at most
 #   SWIGLU_LIMIT, and up is within that of zero.
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+# - relu2: relu(up) ** 2. It alone has no gate.
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu2"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
+
+def is_gated(activation: Activation) -> bool:
+    return activation != "relu2"
 
 
 class KVCacheSpec(NamedTuple):
@@ -85,6 +90,7 @@ class AttentionSpec(SublayerSpec):
     window: int | None = None  # a query sees only this many tokens, itself among them
     sinks: bool = False  # each head has a learned score, which takes weight from all its tokens
     query_scaling: QueryScaling | None = None
+    output_gate: bool = False  # q_proj also gives each head a gate, whose sigmoid scales its result
     kv_replicas: int = 1  # how many tensor-parallel ranks hold each KV head
 
     @property
@@ -102,10 +108,12 @@ class AttentionSpec(SublayerSpec):
     def buffers(self) -> dict[str, Buffer]:
         squares = {"mean_squares": Buffer(2, "float32")} if self.wide_qk_norm else {}
         attended = Buffer(self.num_heads * self.head_dim)
-        return {"qkv": Buffer(self.qkv_size), "attended": attended, **squares}
+        gates = {"output_gates": attended} if self.output_gate else {}
+        return {"qkv": Buffer(self.qkv_size), "attended": attended, **squares, **gates}
 
     def parameters(self, hidden_size: int) -> int:
-        return hidden_size * (self.qkv_size + self.num_heads * self.head_dim)
+        outputs = self.num_heads * self.head_dim * (1 + self.output_gate)
+        return hidden_size * (self.qkv_size + outputs)
 
     def shard(self, tp_size: int) -> Self:
         heads = _divide(self.num_heads, tp_size, "attention heads")
@@ -154,18 +162,96 @@ class MLASpec(SublayerSpec):
 
 
 @dataclass(frozen=True)
-class MLPSpec(SublayerSpec):
-    """A gated MLP."""
+class RecurrentSpec(SublayerSpec):
+    """A layer that keeps a [key_dim, value_dim] state for each head, and no KV.
 
+    Queries, keys and values first pass through a short causal convolution. Each token then decays
+    the state and adds key x update to it, and its result is query . state.
+    """
+
+    num_key_heads: int  # each serves several value heads
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    key_replicas: int = 1  # how many tensor-parallel ranks hold each key head
+    gates_per_head: ClassVar[int]
+
+    @property
+    def keys_size(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
+    def values_size(self) -> int:
+        return self.num_heads * self.value_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return 2 * self.keys_size + self.values_size
+
+    @property
+    def layout(self) -> StateLayout:
+        sizes = (self.num_heads, self.key_dim, self.value_dim, self.keys_size)
+        return StateLayout.of(*sizes, self.qkv_size, self.conv_size)
+
+    def buffers(self) -> dict[str, Buffer]:
+        qkv, values = Buffer(self.qkv_size), Buffer(self.values_size)
+        gates = Buffer(self.gates_per_head * self.num_heads, "float32")
+        return {"mixed": qkv, "convolved": qkv, "gates": gates, "scanned": values, "z": values}
+
+    def parameters(self, hidden_size: int) -> int:
+        gates = self.gates_per_head * self.num_heads
+        return hidden_size * (self.qkv_size + 2 * self.values_size + gates)
+
+    def shard(self, tp_size: int) -> Self:
+        heads = _divide(self.num_heads, tp_size, "recurrent heads")
+        replicas = 1 if tp_size % self.num_key_heads else tp_size // self.num_key_heads
+        key_heads = _divide(self.num_key_heads * replicas, tp_size, "recurrent key heads")
+        return replace(self, num_heads=heads, num_key_heads=key_heads, key_replicas=replicas)
+
+
+@dataclass(frozen=True)
+class GatedDeltaSpec(RecurrentSpec):
+    """Gated DeltaNet. The update is beta * (value - key . state), with keys of unit length."""
+
+    fused: bool = False  # the checkpoint has in_proj_qkvz and in_proj_ba, as Qwen3-Next's does
+    gates_per_head = 2  # the step size, and beta
+
+
+@dataclass(frozen=True)
+class Mamba2Spec(RecurrentSpec):
+    """Mamba-2, whose C, B, x and groups are the queries, keys, values and key heads here.
+
+    The update is step size * value.
+    """
+
+    gates_per_head = 1  # the step size, dt
+
+    def buffers(self) -> dict[str, Buffer]:
+        return super().buffers() | {"mean_squares": Buffer(2, "float32")}
+
+    def shard(self, tp_size: int) -> Self:
+        """A group is normed as a whole: on one rank, or with a sum over all."""
+        if 1 < self.num_key_heads < tp_size:
+            raise StartupError(f"--tp {tp_size} exceeds the model's {self.num_key_heads} groups")
+        return super().shard(tp_size)
+
+
+@dataclass(frozen=True)
+class MLPSpec(SublayerSpec):
     intermediate_size: int
     name: str = "mlp"  # of its tensors within the layer, and of its buffer
     activation: Activation = "silu"
+    stacked: bool = False  # its tensors are input_linear, with gate and up rows, and output_linear
+    output_gate: bool = False  # the sigmoid of one more projection, {name}_gate, scales its result
 
     def buffers(self) -> dict[str, Buffer]:
-        return {self.name: Buffer(self.intermediate_size)}
+        gate = {"mlp_gate": Buffer(1)} if self.output_gate else {}
+        return {self.name: Buffer(self.intermediate_size), **gate}
 
     def parameters(self, hidden_size: int) -> int:
-        return 3 * hidden_size * self.intermediate_size
+        rows = (2 + is_gated(self.activation)) * self.intermediate_size + self.output_gate
+        return hidden_size * rows
 
     def shard(self, tp_size: int) -> Self:
         size = _divide(self.intermediate_size, tp_size, "intermediate values")
@@ -176,7 +262,7 @@ class ExpertNames(NamedTuple):
     """A layer's expert tensors. `{}` stands for the expert; without it, all are stacked in one."""
 
     router: str = "mlp.gate"
-    gate: str = "mlp.experts.{}.gate_proj"  # with no `up`, it holds the gate and then the up rows
+    gate: str = "mlp.experts.{}.gate_proj"  # with no `up`, it has all of the first projection
     up: str | None = "mlp.experts.{}.up_proj"
     down: str = "mlp.experts.{}.down_proj"
     router_bias: str = "mlp.gate.e_score_correction_bias"  # of sigmoid routing
@@ -199,7 +285,7 @@ class ExpertRouting:
 
 @dataclass(frozen=True)
 class MoESpec(SublayerSpec):
-    """A mixture of gated MLPs, of which a router chooses `top_k` for each token."""
+    """A mixture of MLPs, of which a router chooses `top_k` for each token."""
 
     num_experts: int
     top_k: int
@@ -228,8 +314,8 @@ class MoESpec(SublayerSpec):
 
 
 class LayerSpec(NamedTuple):
-    attention: AttentionSpec | MLASpec
-    mlp: MLPSpec | MoESpec
+    attention: AttentionSpec | MLASpec | RecurrentSpec
+    mlp: MLPSpec | MoESpec | None
 
 
 @dataclass(frozen=True)
@@ -255,28 +341,45 @@ class ModelSpec:
     window_rope: RopeSpec | None = None  # of the layers with a window, if it is not `rope`
     norm_offset: float = 0.0  # is added to every norm's stored weight
     post_norms: bool = False  # a sublayer's result is normed before it joins the residual stream
+    # Pairs of prefixes: of Llama's tensor names, and of the checkpoint's names for the same.
+    aliases: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         # Layers share pages, and a step has one attention plan.
-        if len({_without_window(layer.attention) for layer in self.layers}) != 1:
+        if len({_without_window(each) for each in self.attention_layers}) != 1:
             raise ValueError("layers' attention may differ only in its window")
+        if len(set(self.recurrent_layers)) > 1 or (self.recurrent_layers and self.windows):
+            raise ValueError("recurrent layers must be alike, and beside full attention")
         if self.post_norms and self.moe_layers:
             raise ValueError("experts add to the residual stream, so their sum cannot be normed")
 
     @property
+    def attention_layers(self) -> list[AttentionSpec | MLASpec]:
+        return [each for each, _ in self.layers if not isinstance(each, RecurrentSpec)]
+
+    @property
+    def recurrent_layers(self) -> list[RecurrentSpec]:
+        return [each for each, _ in self.layers if isinstance(each, RecurrentSpec)]
+
+    @property
     def attention(self) -> AttentionSpec | MLASpec:
         """What all layers' attention shares."""
-        return _without_window(self.layers[0].attention)
+        return _without_window(self.attention_layers[0])
 
     @property
     def windows(self) -> set[int]:
-        each = (layer.attention for layer in self.layers)
+        each = self.attention_layers
         return {a.window for a in each if isinstance(a, AttentionSpec) and a.window}
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        each = (layer.attention for layer in self.layers)
+        each = self.attention_layers
         return CacheGroups.of([a.window if isinstance(a, AttentionSpec) else None for a in each])
+
+    def state_pages(self, page_bytes: int) -> int:
+        """The pages of one state block, which has all the recurrent layers' state at one page."""
+        layers = self.recurrent_layers
+        return layers[0].layout.pages(len(layers), page_bytes) if layers else 0
 
     @property
     def ropes(self) -> tuple[RopeSpec, ...]:
@@ -293,12 +396,13 @@ class ModelSpec:
 
     @property
     def kv_values_per_token(self) -> int:
-        return sum(layer.attention.kv_cache.values_per_token for layer in self.layers)
+        return sum(each.kv_cache.values_per_token for each in self.attention_layers)
 
     @property
     def expert_parameters(self) -> int:
         """Of one routed expert, over all layers."""
-        return sum(3 * self.hidden_size * moe.intermediate_size for moe in self.moe_layers)
+        rows = ((2 + is_gated(moe.activation)) * moe.intermediate_size for moe in self.moe_layers)
+        return self.hidden_size * sum(rows)
 
     @property
     def dense_parameters(self) -> int:
@@ -318,11 +422,11 @@ class ModelSpec:
 
     def shard(self, tp_size: int) -> Self:
         """What each of that many tensor-parallel ranks has. Raises StartupError."""
-        layers = (LayerSpec(a.shard(tp_size), mlp.shard(tp_size)) for a, mlp in self.layers)
+        layers = (LayerSpec(a.shard(tp_size), mlp and mlp.shard(tp_size)) for a, mlp in self.layers)
         return replace(self, layers=tuple(layers))
 
     def _sublayers(self) -> Iterator[SublayerSpec]:
-        return (sublayer for layer in self.layers for sublayer in layer)
+        return (sublayer for layer in self.layers for sublayer in layer if sublayer)
 
 
 def _without_window(attention: AttentionSpec | MLASpec) -> AttentionSpec | MLASpec:

@@ -110,8 +110,9 @@ class Chunk:
     follows: int | None = None
     # The tail of `tokens`. Each that equals the token sampled before it yields one more token.
     draft_tokens: list[int] = field(default_factory=list)
-    # By index in `pages`, a page of each windowed group. It has only those that a step may touch.
-    window_pages: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    # By index in `pages`, a block: a page of each windowed group, or the pages of recurrent state.
+    # It has only those that a step may touch.
+    blocks: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

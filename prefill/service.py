@@ -37,6 +37,7 @@ class PrefillService(WorkerService):
 
         root, length = worker.root_hash(wanted.cache_salt), len(wanted.tokens)
         request = Request(list(wanted.tokens), root, remote=bool(wanted.history_address))
+        request.resume_points += wanted.resume_points
         lend, lent = partial(lending.lend, worker, context), wanted.first_page * PAGE_TOKENS
         in_parts = worker.kv_cache.lends_in_parts
         with _computing(worker, request, wanted) as (changed, outcome):

@@ -24,3 +24,13 @@ def windowed_model(tmp_path_factory):
 
     settings = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 5}
     return write_random(tmp_path_factory.mktemp("windowed"), "gpt_oss", **settings)
+
+
+@pytest.fixture(scope="session")
+def recurrent_model(tmp_path_factory):
+    """The same for Qwen3.5, with Gated DeltaNet in its first and last layers."""
+    from tests.engine.test_families import DELTA_MOE
+    from tests.support.checkpoints import write_random
+
+    folder = tmp_path_factory.mktemp("recurrent")
+    return write_random(folder, "qwen3_5_moe_text", **DELTA_MOE, max_position_embeddings=16384)

@@ -32,6 +32,11 @@ def extend_page_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes
     return hashes
 
 
+def resumable(page_hash: bytes) -> bytes:
+    """What a worker reports beside a page's hash while it has the recurrent state after it."""
+    return page_hash + b"+"
+
+
 def format_difference(prefill: pb.KvFormat, decode: pb.KvFormat) -> str | None:
     """Why two workers cannot exchange pages, or None if they can."""
     for name in prefill.DESCRIPTOR.fields_by_name:

@@ -26,20 +26,20 @@ class FollowerSetup(_message.Message):
 class FollowerStep(_message.Message):
     __slots__ = ("chunks", "copies", "advance")
     class ChunkShape(_message.Message):
-        __slots__ = ("start", "tokens", "pages", "needs_logits", "window_indices", "window_pages")
+        __slots__ = ("start", "tokens", "pages", "needs_logits", "block_indices", "block_pages")
         START_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         PAGES_FIELD_NUMBER: _ClassVar[int]
         NEEDS_LOGITS_FIELD_NUMBER: _ClassVar[int]
-        WINDOW_INDICES_FIELD_NUMBER: _ClassVar[int]
-        WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_INDICES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_PAGES_FIELD_NUMBER: _ClassVar[int]
         start: int
         tokens: int
         pages: _containers.RepeatedScalarFieldContainer[int]
         needs_logits: bool
-        window_indices: _containers.RepeatedScalarFieldContainer[int]
-        window_pages: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., needs_logits: _Optional[bool] = ..., window_indices: _Optional[_Iterable[int]] = ..., window_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+        block_indices: _containers.RepeatedScalarFieldContainer[int]
+        block_pages: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., needs_logits: _Optional[bool] = ..., block_indices: _Optional[_Iterable[int]] = ..., block_pages: _Optional[_Iterable[int]] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     ADVANCE_FIELD_NUMBER: _ClassVar[int]

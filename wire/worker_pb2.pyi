@@ -156,18 +156,20 @@ class Load(_message.Message):
     def __init__(self, decoding: _Optional[int] = ..., decoding_context: _Optional[int] = ..., prompts: _Optional[int] = ..., prompt_seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., waiting_tokens: _Optional[int] = ...) -> None: ...
 
 class Costs(_message.Message):
-    __slots__ = ("step", "pull_latency", "pull_seconds_per_token", "step_budget", "max_step_tokens")
+    __slots__ = ("step", "pull_latency", "pull_seconds_per_token", "step_budget", "max_step_tokens", "state_tokens")
     STEP_FIELD_NUMBER: _ClassVar[int]
     PULL_LATENCY_FIELD_NUMBER: _ClassVar[int]
     PULL_SECONDS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     STEP_BUDGET_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     step: _containers.RepeatedScalarFieldContainer[float]
     pull_latency: float
     pull_seconds_per_token: float
     step_budget: float
     max_step_tokens: int
-    def __init__(self, step: _Optional[_Iterable[float]] = ..., pull_latency: _Optional[float] = ..., pull_seconds_per_token: _Optional[float] = ..., step_budget: _Optional[float] = ..., max_step_tokens: _Optional[int] = ...) -> None: ...
+    state_tokens: int
+    def __init__(self, step: _Optional[_Iterable[float]] = ..., pull_latency: _Optional[float] = ..., pull_seconds_per_token: _Optional[float] = ..., step_budget: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., state_tokens: _Optional[int] = ...) -> None: ...
 
 class Pins(_message.Message):
     __slots__ = ("made", "hit", "expired", "revoked", "pressure", "seconds_by_tool")
@@ -258,7 +260,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed", "request_id", "session", "is_last", "is_aside")
+    __slots__ = ("request", "prompt", "sampling", "choices", "cache_salt", "prefill_address", "history_address", "grammar", "flexible", "resumed", "request_id", "session", "is_last", "is_aside", "resume_points")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +275,7 @@ class Start(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     IS_LAST_FIELD_NUMBER: _ClassVar[int]
     IS_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    RESUME_POINTS_FIELD_NUMBER: _ClassVar[int]
     request: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
@@ -287,7 +290,8 @@ class Start(_message.Message):
     session: bytes
     is_last: bool
     is_aside: bool
-    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ..., request_id: _Optional[str] = ..., session: _Optional[bytes] = ..., is_last: _Optional[bool] = ..., is_aside: _Optional[bool] = ...) -> None: ...
+    resume_points: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, request: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., choices: _Optional[int] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., history_address: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., flexible: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[Resumed, _Mapping]]] = ..., request_id: _Optional[str] = ..., session: _Optional[bytes] = ..., is_last: _Optional[bool] = ..., is_aside: _Optional[bool] = ..., resume_points: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("digest",)
@@ -428,20 +432,22 @@ class LeaseRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[OpenLease, _Mapping]] = ..., renew: _Optional[_Union[Empty, _Mapping]] = ..., confirm: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class OpenLease(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "first_page", "format", "history_address", "request_id")
+    __slots__ = ("tokens", "cache_salt", "first_page", "format", "history_address", "request_id", "resume_points")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    RESUME_POINTS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     first_page: int
     format: KvFormat
     history_address: str
     request_id: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., history_address: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    resume_points: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., first_page: _Optional[int] = ..., format: _Optional[_Union[KvFormat, _Mapping]] = ..., history_address: _Optional[str] = ..., request_id: _Optional[str] = ..., resume_points: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LeaseReply(_message.Message):
     __slots__ = ("working", "grant", "confirmed")
@@ -466,16 +472,18 @@ class Source(_message.Message):
     def __init__(self, agent: _Optional[str] = ..., metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., on_gpu: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("sources", "pages", "cached_tokens", "tokens")
+    __slots__ = ("sources", "pages", "cached_tokens", "tokens", "blocks")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedCompositeFieldContainer[Source]
     pages: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: int
     tokens: int
-    def __init__(self, sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., pages: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[int] = ..., tokens: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Peers(_message.Message):
     __slots__ = ("own_address", "addresses")
@@ -496,7 +504,7 @@ class Adoption(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ..., conversation: _Optional[_Union[PinnedConversation, _Mapping]] = ..., address: _Optional[str] = ...) -> None: ...
 
 class PinnedConversation(_message.Message):
-    __slots__ = ("tokens", "cache_salt", "prompt_tokens", "tool", "calls", "age_seconds", "waited_seconds", "pin_seconds", "session")
+    __slots__ = ("tokens", "cache_salt", "prompt_tokens", "tool", "calls", "age_seconds", "waited_seconds", "pin_seconds", "session", "loop_start")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -506,6 +514,7 @@ class PinnedConversation(_message.Message):
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PIN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    LOOP_START_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
     prompt_tokens: int
@@ -515,7 +524,8 @@ class PinnedConversation(_message.Message):
     waited_seconds: float
     pin_seconds: float
     session: bytes
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., tool: _Optional[str] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pin_seconds: _Optional[float] = ..., session: _Optional[bytes] = ...) -> None: ...
+    loop_start: int
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., tool: _Optional[str] = ..., calls: _Optional[int] = ..., age_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pin_seconds: _Optional[float] = ..., session: _Optional[bytes] = ..., loop_start: _Optional[int] = ...) -> None: ...
 
 class Adopted(_message.Message):
     __slots__ = ("refusal",)

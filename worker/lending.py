@@ -55,8 +55,8 @@ async def lend(
 
     `cached` tokens were not computed for this lease. The pages are held before the first await.
     """
-    with worker.kv_cache.export_pages(kv, start, end) as pages:
+    with worker.kv_cache.export_pages(kv, start, end) as offer:
         sources = worker.transfers.sources
-        grant = pb.Grant(sources=sources, pages=pages, tokens=end, cached_tokens=cached)
+        grant = pb.Grant(sources=sources, tokens=end, cached_tokens=cached, **offer._asdict())
         async with worker.transfers.serving():
             await lease.lend(context, grant)

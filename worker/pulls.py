@@ -5,6 +5,7 @@ import time
 
 from ..common.log_fields import about
 from ..common.metrics import new_histogram, observe, seconds_bounds
+from ..engine.kv_cache.manager import UNWANTED, Offer
 from ..engine.scheduler.request import Request, RequestStatus
 from ..kvtransfer import lease
 from ..kvtransfer.agent import TransferError
@@ -49,6 +50,7 @@ class Puller:
             format=self._format,
             history_address=history_address,
             request_id=request_id,
+            resume_points=[len(request.prompt), *request.resume_points],
         )
         computed, succeeded = request.num_computed, True
         seconds: list[float] = []
@@ -57,13 +59,13 @@ class Puller:
             # gRPC may swallow a cancellation, and the pages may be in use again by now.
             if request.status is not RequestStatus.RESERVED:
                 raise TransferError("its reservation has ended")
-            targets = self._kv_cache.import_pages(
-                request.kv, computed, grant.tokens, len(grant.pages)
-            )
+            offer = Offer(grant.pages, grant.blocks)
+            targets = self._kv_cache.import_pages(request.kv, computed, grant.tokens, offer)
             if len(grant.pages) != len(targets) or grant.tokens > len(wanted.tokens):
                 raise TransferError("the grant does not match what was asked for")
-            if targets:
-                seconds.append(await self._read(grant, targets))
+            pairs = zip(targets, grant.pages, strict=True)
+            if sources := {target: page for target, page in pairs if target != UNWANTED}:
+                seconds.append(await self._read(grant, list(sources.values()), list(sources)))
 
         def keep(grant: pb.Grant) -> None:
             nonlocal computed
@@ -87,9 +89,9 @@ class Puller:
             self._steps.resume(request, computed)
         return succeeded
 
-    async def _read(self, grant: pb.Grant, targets: list[int]) -> float:
+    async def _read(self, grant: pb.Grant, pages: list[int], targets: list[int]) -> float:
         start = time.monotonic()
-        await self._transfers.pull(grant.sources, list(grant.pages), targets)
+        await self._transfers.pull(grant.sources, pages, targets)
         seconds = time.monotonic() - start
         self._resources.cost_fit.observe_pull(len(targets) * PAGE_TOKENS, seconds)
         self.bytes_pulled += len(targets) * self._format.page_bytes

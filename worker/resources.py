@@ -4,7 +4,7 @@ import asyncio
 import secrets
 
 from ..engine.distributed.mesh import RankInfo
-from ..engine.kv_cache.windows import new_kv_cache
+from ..engine.kv_cache.factory import new_kv_cache
 from ..wire import worker_pb2 as pb
 from ..wire.rpc import Connect
 from .cost_fit import CostFit
@@ -36,7 +36,9 @@ class WorkerResources:
             settings.step_tokens,
             settings.enable_prefix_caching,
             self.wakeup.set,
+            engine.runner.state_pages,
         )
         token_bytes = engine.format.page_bytes // engine.format.page_tokens
         self.cost_fit = CostFit(engine.settings, token_bytes)
+        self.cost_fit.costs.state_tokens = engine.runner.state_pages * engine.format.page_tokens
         self.cost_fit.calibrate(engine.runner.execute, engine.max_model_len, engine.vocab_size)

@@ -103,8 +103,11 @@ def _handle_signals(worker: WorkerCore, stop: Callable[[], object]) -> None:
 
 def _summary(engine: Engine) -> str:
     groups = engine.runner.model.spec.cache_groups.count
-    kv_tokens = len(engine.pages) * engine.format.page_tokens // groups
+    block = engine.runner.state_pages * engine.format.page_tokens
+    kv_tokens = len(engine.pages) * engine.format.page_tokens // groups - block
+    states = f", each with {2 * block} more for its recurrent state" if block else ""
     return (
         f"{engine.kernels.description}, {kv_tokens} KV tokens ({engine.pages.nbytes >> 20} MiB), "
         f"sequences up to {engine.max_model_len}{' with its sliding windows' * (groups > 1)}"
+        f"{states}"
     )

@@ -60,7 +60,7 @@ def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Swe
             blocks = (range(page + stride, len(runner.cache), stride) for page in pages)
             windows = dict(enumerate(filter(None, blocks)))
             metadata = SamplingMetadata(sampling, index, tokens, [])
-            chunks.append(Chunk(context - 1, tokens, pages, metadata, window_pages=windows))
+            chunks.append(Chunk(context - 1, tokens, pages, metadata, blocks=windows))
         start = time.perf_counter()
         runner.execute(SchedulerOutput(chunks=chunks))
         return 1000 * (time.perf_counter() - start)

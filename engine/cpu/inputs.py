@@ -10,32 +10,36 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..kernels.interface import AttentionPlan, Batch
+from ..kernels.interface import AttentionPlan, Batch, StateTables
 from ..memory import lazy_zeros
-from ..runner import flatten, write_window_pages
+from ..runner import flatten, most_state_blocks, write_state_tables, write_window_pages
 from ..spec import ModelSpec
 from ..step import Chunk
 
 
 class CpuInputs:
-    def __init__(self, spec: ModelSpec, rows: int, pages: int) -> None:
+    def __init__(self, spec: ModelSpec, rows: int, pages: int, spare: range) -> None:
+        """`spare` has the pages of the runner's own state block."""
         self._ropes, size = spec.ropes, (len(spec.ropes), rows, spec.attention.rotary_dim)
-        self._rows = np.zeros((3, rows), np.int32)  # ids, positions, tables
+        self._rows = np.zeros((5, rows), np.int32)  # ids, positions, tables, and two of StateTables
+        self._spare = spare
+        self._state_pages = np.zeros((most_state_blocks(rows), len(spare)), np.int32)
         by_group = lazy_zeros((spec.cache_groups.count, pages), torch.int32)
         self._pages, self._window_pages = by_group[0], by_group[1:]
         self._windows = self._window_pages.numpy()
-        self._views = [values.data for values in (*self._rows, self._pages.numpy())]
+        self._views = [values.data for values in (*self._rows[:3], self._pages.numpy())]
         self._rotation = torch.empty(size).numpy()
         # The rotary cosines and sines by rope and position. It grows as sequences get longer.
         self._rotations = np.empty((size[0], 0, size[2]), np.float32)
 
     def batch(self, rows: slice, cache: torch.Tensor) -> Batch:
-        ids, positions, tables = torch.from_numpy(self._rows)[:, rows]
+        ids, positions, tables, *blocks = torch.from_numpy(self._rows)[:, rows]
         rotation, *others = torch.from_numpy(self._rotation)[:, rows]
         batch = Batch(
             ids, positions, tables, self._pages, rotation, cache, AttentionPlan(), *others
         )
-        return replace(batch, window_pages=self._window_pages)
+        states = StateTables(torch.from_numpy(self._state_pages), *blocks)
+        return replace(batch, window_pages=self._window_pages, states=states)
 
     def fill(self, chunks: list[Chunk]) -> int:
         """Write the chunks' rows to the buffers. Returns the number of rows."""
@@ -44,6 +48,8 @@ class CpuInputs:
             view[: len(values)] = array("i", values)
         if len(self._windows):
             write_window_pages(chunks, self._windows)
+        if self._spare:
+            write_state_tables(chunks, self._spare, self._state_pages, self._rows[3:])
         rows, last = len(fields[1]), max(fields[1], default=0)
         if last >= self._rotations.shape[1]:
             self._extend_rotations(last + 1024)

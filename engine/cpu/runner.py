@@ -52,7 +52,8 @@ class CpuRunner(ModelRunner):
         super().__init__(model, kernels)
         spec = model.spec
         self.cache = lazy_zeros((pages, *kernels.page_shape(spec)), kv_dtype)
-        self._inputs = CpuInputs(spec, max_tokens, max_sequences * pages_for(max_length))
+        spare = range(pages - self.state_pages, pages)
+        self._inputs = CpuInputs(spec, max_tokens, max_sequences * pages_for(max_length), spare)
         self._activations = Activations.allocate(spec, max_tokens)
         self._head = CpuHead(model, kernels)
         self._program = lru_cache(_PROGRAMS)(self._record)

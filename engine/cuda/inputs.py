@@ -5,8 +5,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from ..kernels.interface import PADDING
-from ..runner import flatten, write_window_pages
+from ..kernels.interface import PADDING, StateTables
+from ..runner import flatten, most_state_blocks, write_state_tables, write_window_pages
 from ..spec import ModelSpec
 from ..step import Chunk
 from .device import Device
@@ -18,8 +18,27 @@ _FIELDS = 4
 _PADDING_ROW = np.array([[0], [PADDING], [0], [_KNOWN]], np.int32)
 
 
+class _StateInputs:
+    def __init__(self, device: Device, rows: int, state_pages: int) -> None:
+        self._rows, self._width = rows, state_pages
+        size = 2 * rows + most_state_blocks(rows) * state_pages
+        self._host = device.pinned(4 * size).view(torch.int32)
+        self._on_device = torch.zeros(size, dtype=torch.int32, device=device.torch_device)
+        by_row, pages = self._on_device[: 2 * rows], self._on_device[2 * rows :]
+        self.tables = StateTables(pages.view(-1, state_pages), *by_row.view(2, -1))
+
+    def fill(self, chunks: list[Chunk], cache_pages: int) -> None:
+        by_row, pages = np.split(self._host.numpy(), [2 * self._rows])
+        spare = range(cache_pages - self._width, cache_pages)
+        tables = pages.reshape(-1, self._width), by_row.reshape(2, -1)
+        used = len(by_row) + self._width * write_state_tables(chunks, spare, *tables)
+        self._on_device[:used].copy_(self._host[:used], non_blocking=True)
+
+
 class CudaInputs:
-    def __init__(self, device: Device, spec: ModelSpec, rows: int, pages: int) -> None:
+    def __init__(
+        self, device: Device, spec: ModelSpec, rows: int, pages: int, state_pages: int
+    ) -> None:
         self._device, self._ropes = device, spec.ropes
         size, torch_device = _FIELDS * rows, device.torch_device
         self._host = device.pinned(4 * (size + pages)).view(torch.int32)
@@ -37,6 +56,7 @@ class CudaInputs:
                 device.pinned(4 * groups * pages).view(torch.int32).view(groups, -1)
             )
             self._host_windows.numpy()[:] = 0
+        self._states = _StateInputs(device, rows, state_pages) if state_pages else None
         ropes, rotary_dim = len(spec.ropes), spec.attention.rotary_dim
         self.rotations = torch.zeros(ropes, rows, rotary_dim, device=torch_device)
         # The tokens that the previous step sampled, by its rows.
@@ -49,7 +69,7 @@ class CudaInputs:
         self._page_count = 0
         self._last_rows: list[int] = []  # the last row of each chunk of the previous step
 
-    def fill(self, chunks: list[Chunk], padded: int) -> int:
+    def fill(self, chunks: list[Chunk], padded: int, cache_pages: int) -> int:
         """Queue the upload of the chunks' rows, padded up to `padded`. Returns the real count."""
         ids, positions, tables, pages = flatten(chunks)
         rows, earlier = len(ids), self._last_rows
@@ -70,6 +90,8 @@ class CudaInputs:
             write_window_pages(chunks, self._host_windows.numpy())
             for target, source in zip(self.window_pages, self._host_windows, strict=True):
                 target[: len(pages)].copy_(source[: len(pages)], non_blocking=True)
+        if self._states:
+            self._states.fill(chunks, cache_pages)
         self._sent = self._device.record_event()
         self._rotate(max(rows, padded))
         return rows
@@ -78,6 +100,9 @@ class CudaInputs:
         """Copy in, on the device, the ids that the previous step samples."""
         ids, sources = self.ids[:rows], self._sources[:rows]
         ids.copy_(torch.where(sources == _KNOWN, ids, self.sampled.index_select(0, sources.relu())))
+
+    def states(self, rows: slice) -> StateTables | None:
+        return self._states.tables.rows(rows) if self._states else None
 
     def on_host(self, rows: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Returns the host's positions, tables and pages, for `AttentionPlan.update`."""

@@ -76,14 +76,15 @@ class CudaRunner(ModelRunner):
         self._plans: dict[tuple[int, int] | bool, AttentionPlan] = {}
         self._prepared: dict[bool, AttentionPlan] = {}  # by whether it is for micro-batch b
         device.synchronize()  # the weights were uploaded on another stream
+        spec, pages = model.spec, max_sequences * pages_for(max_length)
+        state_pages = spec.state_pages(kernels.page_bytes(spec, kv_dtype))
         with self.queueing():
-            spec, pages = model.spec, max_sequences * pages_for(max_length)
-            self._inputs = CudaInputs(device, spec, max_tokens, pages)
+            self._inputs = CudaInputs(device, spec, max_tokens, pages, state_pages)
             self._activations = Activations.allocate(
                 spec, max_tokens, kernels.dtype, device.torch_device
             )
             self._head = CudaHead(model, kernels, device, max_tokens)
-        self.allocate(1)
+        self.allocate(1 + state_pages)
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
@@ -169,7 +170,8 @@ class CudaRunner(ModelRunner):
         own = (given.ids[rows], given.positions[rows], given.tables[rows])
         rotation, *others = given.rotations[:, rows]
         batch = Batch(*own, given.pages, rotation, self.cache, plan, *others)
-        return self._activations[rows], replace(batch, window_pages=given.window_pages)
+        batch = replace(batch, window_pages=given.window_pages, states=given.states(rows))
+        return self._activations[rows], batch
 
     def run_layers(self, rows: int, kv_only: bool) -> None:
         if self._decode_only and (bucket := self.buckets.padded(rows)):
@@ -191,7 +193,7 @@ class CudaRunner(ModelRunner):
         for source, target in scheduled.copies:
             self.cache[target].copy_(self.cache[source])
         chunks = scheduled.chunks
-        rows = self._inputs.fill(chunks, self.buckets.largest)
+        rows = self._inputs.fill(chunks, self.buckets.largest, len(self.cache))
         if any(chunk.follows is not None for chunk in chunks):
             self._inputs.fill_sampled(rows)
         self._decode_only = all(len(chunk.tokens) <= 1 for chunk in chunks)

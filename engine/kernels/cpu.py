@@ -10,9 +10,16 @@ import torch
 
 from ...wire.pages import PAGE_TOKENS
 from ..memory import Arena
-from ..spec import INT8_GROUP, Activation, ExpertRouting, QueryScaling
+from ..spec import (
+    INT8_GROUP,
+    Activation,
+    ExpertRouting,
+    GatedDeltaSpec,
+    QueryScaling,
+    RecurrentSpec,
+)
 from . import _native
-from .interface import Batch, CoreTable, ExpertWeights, Kernels, Matrix, Program
+from .interface import Batch, CoreTable, ExpertWeights, Factor, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
 _TYPES = {  # `Type` in native/operations.h
@@ -22,7 +29,8 @@ _TYPES = {  # `Type` in native/operations.h
     torch.float8_e4m3fn: 3,
     torch.int8: 4,
 }
-_GATES = {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3}  # `Gate` in native/operations.h
+_GATES = {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu2": 4}  # `Gate` in operations.h
+_FACTORS = {"plain": 0, "sigmoid": 1, "silu": 2}  # `Factor` in operations.h
 _DEPTH = 16  # a packed matrix's inputs are padded to a multiple of this; kDepth divides it
 
 _Field = torch.Tensor | int | float | None
@@ -122,6 +130,10 @@ class CpuKernels(Kernels):
         rows = x.shape[0]
         self.emit("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
 
+    def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
+        strides = (factors.shape[1] if factors.dim() == 2 else 0, factors.shape[-1] > 1)
+        self.emit("multiply_rows", x, factors, *x.shape, *strides, _FACTORS[kind])
+
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
     ) -> None:
@@ -206,6 +218,32 @@ class CpuKernels(Kernels):
         attend = (queries, queries, heads, float(scale), None, None, *self._paging(batch, layer))
         self.emit("mla_attention", *attend, rotary_queries, queries.shape[1] // heads)
 
+    def causal_conv(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        spec: RecurrentSpec,
+        weights: torch.Tensor,
+    ) -> None:
+        sizes = (spec.qkv_size, spec.conv_size)
+        self.emit("causal_conv", out, x, weights, *sizes, *_states(batch, layer, spec))
+
+    def scan(
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        gates: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        spec: RecurrentSpec,
+        heads: torch.Tensor,
+    ) -> None:
+        sizes = (spec.num_key_heads, spec.num_heads, spec.key_dim, spec.value_dim)
+        is_delta = isinstance(spec, GatedDeltaSpec)
+        self.emit("scan", out, qkv, gates, heads, is_delta, *sizes, *_states(batch, layer, spec))
+
     def route(
         self,
         topk_ids: torch.Tensor,
@@ -246,10 +284,9 @@ class CpuKernels(Kernels):
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
         """Returns the fields of the C++ `Cache` and `Batch`."""
         cache, rows = batch.cache, len(batch.positions)
-        page_bytes = cache.stride(0) * cache.itemsize
         heads = (cache.shape[2], _head_dim(batch)) if cache.dim() == 5 else (1, cache.shape[3])
         return (
-            *(cache[0, layer], _TYPES[cache.dtype], page_bytes, *heads),
+            *(cache[0, layer], _TYPES[cache.dtype], batch.page_bytes, *heads),
             *(rows, batch.positions, batch.tables, batch.pages),
         )
 
@@ -288,8 +325,20 @@ def _matrix(matrix: Matrix) -> tuple[_Field, ...]:
     """Returns the fields of the C++ `Matrix`."""
     data = matrix.data
     expert_bytes = data.stride(0) * data.itemsize
-    gate = _GATES[matrix.activation] if matrix.gated else 0
+    gate = _GATES[matrix.activation] if matrix.gated or matrix.activation == "relu2" else 0
     return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, gate, expert_bytes
+
+
+def _states(batch: Batch, layer: int, spec: RecurrentSpec) -> tuple[_Field, ...]:
+    """Returns the fields of the C++ `States` and `Batch`."""
+    assert batch.states is not None
+    layout, states = spec.layout, batch.states
+    return (
+        *(batch.cache, batch.page_bytes, layout.page_floats(batch.page_bytes)),
+        *(layer * layout.size + start for start in (0, *layout[:4])),
+        *(states.pages.shape[1], *states),
+        *(len(batch.positions), batch.positions, batch.tables, batch.pages),
+    )
 
 
 def _head_dim(batch: Batch) -> int:

@@ -1,13 +1,15 @@
 """The interface that every kernel backend implements, and the data that its kernels take."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 
 from ...wire.pages import PAGE_TOKENS
-from ..spec import Activation, ExpertRouting, ModelSpec, QueryScaling
+from ..spec import Activation, ExpertRouting, ModelSpec, QueryScaling, RecurrentSpec
 
 # The names of the page layouts of `Batch.cache`. Workers with the same one can transfer KV.
 LAYOUT = "layer-head-values-transposed-keys"
@@ -21,6 +23,10 @@ PADDING = -1
 # A token is never sampled if (logit - max logit) / temperature is below this. It also keeps exp
 # from subnormal results, which are slow.
 LOWEST_EXPONENT = -60
+
+NO_BLOCK = -1  # see `StateTables`
+
+Factor = Literal["plain", "sigmoid", "silu"]  # what `Kernels.multiply` makes of its factors
 
 Program = Callable[[], None]  # replays the kernel calls that were given to `Kernels.record`
 
@@ -43,7 +49,7 @@ class Matrix:
     data: torch.Tensor  # [experts, ...] in the backend's own layout
     outputs: int
     inputs: int
-    gated: bool  # an output is `activation` of a gate and an up value
+    gated: bool  # an output is `activation` of a gate and an up value; relu2 applies without that
     bias: torch.Tensor | None  # fp32, with a row for each expert if there are several
     scales: torch.Tensor | None = None  # of int8 weights, if they are not inside `data`
     activation: Activation = "silu"
@@ -73,6 +79,22 @@ class AttentionPlan:
         """
 
 
+class StateTables(NamedTuple):
+    """Where a batch's recurrent state lives: in blocks of cache pages, laid out by `StateLayout`.
+
+    A sequence starts from the `previous` block of its first row. If that is not the row's own, it
+    belongs to the page before. NO_BLOCK there is a state of zeros. A row's own block is written
+    as far as that row, so a page whose state nobody needs has NO_BLOCK.
+    """
+
+    pages: torch.Tensor  # [blocks, pages of a block] int32
+    own: torch.Tensor  # [rows] int32: an index into `pages`
+    previous: torch.Tensor  # [rows] int32
+
+    def rows(self, rows: slice) -> "StateTables":
+        return StateTables(self.pages, self.own[rows], self.previous[rows])
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens of a step, and where their KV lives. A sequence's rows are adjacent, in order.
@@ -93,6 +115,11 @@ class Batch:
     plan: AttentionPlan = field(default_factory=AttentionPlan)
     window_rotation: torch.Tensor | None = None  # of the model's `window_rope`
     window_pages: torch.Tensor | None = None  # as `pages`, with a row for each windowed group
+    states: StateTables | None = None
+
+    @property
+    def page_bytes(self) -> int:
+        return self.cache.stride(0) * self.cache.itemsize
 
 
 @dataclass(frozen=True)
@@ -115,7 +142,8 @@ class Kernels(ABC):
     - A kernel returns nothing. It writes into the caller's buffers, which are contiguous rows on
       the backend's `device`, so that a program can be replayed on new contents.
     - Buffers have the backend's `dtype`, except that the residual stream, logits, router logits,
-      top-k weights and `Batch.rotation` are fp32. `rms_norm`, `linear` and `experts` take either.
+      top-k weights, a recurrent layer's gates and `Batch.rotation` are fp32.
+      `rms_norm`, `linear` and `experts` take either.
     - `ReferenceKernels` defines the right result. `check/` compares each other backend with it when
       a worker starts.
     """
@@ -135,6 +163,9 @@ class Kernels(ABC):
         if latent:
             return layers, PAGE_TOKENS, head_dim
         return layers, heads, 2, PAGE_TOKENS * head_dim
+
+    def page_bytes(self, spec: ModelSpec, kv_dtype: torch.dtype) -> int:
+        return math.prod(self.page_shape(spec)) * kv_dtype.itemsize
 
     def layout(self, spec: ModelSpec) -> str:
         """Returns the name of the order of values in a page."""
@@ -212,12 +243,16 @@ class Kernels(ABC):
         """out = scale * matrix(x), or out += that."""
 
     @abstractmethod
+    def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
+        """x *= kind(factors). `factors` has x's shape, or one column, or is one fp32 vector."""
+
+    @abstractmethod
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
     ) -> None:
         """Writes `share` times the mean square of a row's `queries` values, and of its `keys`.
 
-        Tensor-parallel ranks sum these before `qk_norm`.
+        Tensor-parallel ranks sum these before `qk_norm`. With no keys, the second means nothing.
         """
 
     @abstractmethod
@@ -298,6 +333,40 @@ class Kernels(ABC):
         scale: float,
     ) -> None:
         """For MLA: causal attention over the cached latents. The results replace `queries`."""
+
+    @abstractmethod
+    def causal_conv(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        spec: RecurrentSpec,
+        weights: torch.Tensor,
+    ) -> None:
+        """out = silu of each column's convolution over its sequence. It logs `x` in the blocks.
+
+        `layer` counts only recurrent layers. `weights` is fp32 [conv_size + 1, columns]: those of
+        the oldest token first, and last the bias.
+        """
+
+    @abstractmethod
+    def scan(
+        self,
+        out: torch.Tensor,
+        qkv: torch.Tensor,
+        gates: torch.Tensor,
+        batch: Batch,
+        layer: int,
+        spec: RecurrentSpec,
+        heads: torch.Tensor,
+    ) -> None:
+        """The gated delta rule or Mamba-2's scan, as `spec` says. It logs the rows in the blocks.
+
+        `heads` is fp32 [3, heads]: a rate, a bias and a skip. A head's step size is
+        softplus(gate + bias), its decay exp(rate * step size), and skip * value joins its result.
+        For the delta rule, beta is the sigmoid of the second half of `gates`.
+        """
 
     @abstractmethod
     def route(

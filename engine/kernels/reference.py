@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from ...wire.pages import PAGE_TOKENS, pages_for
 from ..spec import INT8_GROUP, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
-from .interface import Batch, ExpertWeights, Kernels, Matrix, Program
+from . import reference_recurrent
+from .interface import Batch, ExpertWeights, Factor, Kernels, Matrix, Program
 
 # Weights are converted to fp32 this many values at a time, which bounds the extra memory.
 _SLAB_VALUES = 1 << 20
@@ -15,6 +16,9 @@ _SLAB_VALUES = 1 << 20
 
 class ReferenceKernels(Kernels):
     name = "reference"
+
+    causal_conv = staticmethod(reference_recurrent.causal_conv)
+    scan = staticmethod(reference_recurrent.scan)
 
     def __init__(self, threads: int, device: torch.device = Kernels.device) -> None:
         self.device = device
@@ -69,6 +73,9 @@ class ReferenceKernels(Kernels):
     ) -> None:
         result = _multiply(x, matrix, 0) * scale
         out.copy_(out + result if accumulate else result)
+
+    def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
+        x *= factors if kind == "plain" else getattr(functional, kind)(factors)
 
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
@@ -223,10 +230,13 @@ def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
     )
     if matrix.bias is not None:
         result += matrix.bias.view(len(matrix.data), -1)[expert]
-    return _activate(result, matrix.activation) if matrix.gated else result
+    is_active = matrix.gated or matrix.activation == "relu2"
+    return _activate(result, matrix.activation) if is_active else result
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation == "relu2":
+        return gate_up.relu().square()
     gate, up = gate_up.chunk(2, dim=-1)
     match activation:
         case "silu":

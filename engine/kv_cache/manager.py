@@ -9,11 +9,14 @@ from ...wire.pages import PAGE_TOKENS, pages_for
 from .page_pool import PagePool, PoolUsage
 from .prefix_index import PrefixIndex
 
+UNWANTED = -1  # see `KVCacheManager.import_pages`
+
 
 class TokenSequence(Protocol):
     prompt: list[int]
     tokens: list[int]
     page_hashes: list[bytes]  # the root hash, and then one for each full page of `tokens`
+    resume_points: list[int]  # besides its prompt's end, where a later request is likely to resume
 
 
 @dataclass(slots=True, eq=False)
@@ -22,11 +25,13 @@ class KVHandle:
 
     _pages: list[int] = field(default_factory=list)
     committed: int = 0  # tokens in full pages that the prefix cache has; these never change again
-    # These three are for sliding windows; see `WindowedKVCacheManager`. They count in pages.
+    # The rest are for sliding windows and recurrent state. They count in pages.
     _blocks: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
-    _ready: int = field(default=0, kw_only=True)  # it has all blocks from `committed` up to here
-    # Windows from which a later request may resume: at its prompt's end, and then at any fork.
+    # The blocks from which a later request may resume. Those at its prompt's end are first.
     _resumes: list[range] = field(default_factory=list, kw_only=True)
+    _ready: int = field(default=0, kw_only=True)  # it has all windows from `committed` up to here
+    _spares: list[list[int]] = field(default_factory=list, kw_only=True)  # state blocks, unwritten
+    _trail: list[int] = field(default_factory=list, kw_only=True)  # the last that it let go of
 
     @property
     def is_empty(self) -> bool:
@@ -34,7 +39,18 @@ class KVHandle:
 
     def all_pages(self) -> list[int]:
         """For the manager. Blocks come first, so that they are evicted last."""
-        return [page for block in self._blocks.values() for page in block] + self._pages
+        blocks = (*self._blocks.values(), *self._spares)
+        return [page for block in blocks for page in block] + self._pages
+
+    def part(self, start: int, end: int) -> "KVHandle":
+        """For the manager: the pages and blocks of those positions, with no reference to them."""
+        first, stop = start // PAGE_TOKENS, pages_for(end)
+        part = KVHandle(self._pages[first:stop])
+        part._blocks = {i: block for i, block in self._blocks.items() if first <= i < stop}
+        return part
+
+    def resumes_at(self, index: int) -> bool:
+        return any(index in blocks for blocks in self._resumes)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +70,13 @@ class Allocation(NamedTuple):
     sources: KVHandle  # keeps the source pages; free it after the copies
 
 
+class Offer(NamedTuple):
+    """Pages that a peer may read: first those of each of `blocks`, and then the KV pages."""
+
+    pages: Sequence[int]
+    blocks: Sequence[int] = ()  # indices into the sequence's page table
+
+
 class KVCacheManager:
     """Paged KV with prefix caching, for the scheduler, pins and transfers. Sizes are in tokens.
 
@@ -71,6 +94,8 @@ class KVCacheManager:
     """
 
     lends_in_parts = True  # whether a prompt's first pages may be exported while it is computed
+    # Whether a handle from `allocate` without `copy` can go on from its hit with no import.
+    reserves_with_hit = True
 
     def __init__(
         self, pages: int, prefix_caching: bool = True, on_release: Callable[[], None] = lambda: None
@@ -144,6 +169,12 @@ class KVCacheManager:
             handle._pages += self._pool.allocate(lacking)
         return True
 
+    def prepare(self, handle: KVHandle, start: int, end: int, undoable: bool = False) -> None:
+        """A step will compute those positions. If `undoable`, it may be cut back to any of them."""
+
+    def expect_resume(self, handle: KVHandle, position: int) -> None:
+        """A later request will probably resume here. With every token's KV, any place will do."""
+
     def shrink(self, handle: KVHandle, tokens: int) -> None:
         """Give back the pages beyond the first `tokens` tokens."""
         self._pool.release(handle._pages[pages_for(tokens) :])
@@ -153,8 +184,8 @@ class KVCacheManager:
         """For the model runner. It follows the handle as that grows."""
         return handle._pages
 
-    def window_table(self, handle: KVHandle) -> Mapping[int, Sequence[int]]:
-        """As `page_table`, for `Chunk.window_pages`."""
+    def block_table(self, handle: KVHandle) -> Mapping[int, Sequence[int]]:
+        """As `page_table`, for `Chunk.blocks`."""
         return handle._blocks
 
     def commit(self, handle: KVHandle, sequence: TokenSequence, computed: int) -> None:
@@ -170,13 +201,14 @@ class KVCacheManager:
 
     def retain(self, handle: KVHandle, start: int, end: int) -> KVHandle:
         """A second handle on the pages of those positions, for a step that outlives the first."""
-        self._pool.share(pages := _span(handle, start, end))
-        return KVHandle(pages)
+        self._pool.share((retained := handle.part(start, end)).all_pages())
+        return retained
 
     def free(self, handle: KVHandle) -> None:
         """What was committed stays cached. The handle is empty afterwards."""
-        self._pool.release(handle._pages)
-        handle._pages, handle.committed = [], 0
+        self._pool.release(handle.all_pages())
+        handle._pages, handle._blocks, handle.committed, handle._ready = [], {}, 0, 0
+        handle._resumes, handle._spares, handle._trail = [], [], []
 
     def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
         """Keep the pages of the first `tokens` tokens from eviction, until `unpin`."""
@@ -192,18 +224,20 @@ class KVCacheManager:
         return [token for page in pin._pages for token in self._index.tokens_in(page)]
 
     @contextmanager
-    def export_pages(self, handle: KVHandle, start: int, end: int) -> Iterator[list[int]]:
+    def export_pages(self, handle: KVHandle, start: int, end: int) -> Iterator[Offer]:
         """Yields the pages of those positions for a peer to read, and holds them meanwhile."""
-        self.hold(pages := self._exported(handle, start, end))
+        blocks = self._exported_blocks(handle, start, end)
+        pages = [page for block in blocks.values() for page in block] + _span(handle, start, end)
+        self.hold(pages)
         try:
-            yield pages
+            yield Offer(pages, list(blocks))
         finally:
             self.unhold(pages)
 
-    def import_pages(self, handle: KVHandle, start: int, end: int, offered: int) -> list[int]:
-        """The pages into which a peer's KV for those positions goes. `hold` them while writing.
+    def import_pages(self, handle: KVHandle, start: int, end: int, offer: Offer) -> list[int]:
+        """The page into which each of a peer's goes, or UNWANTED. `hold` them while writing.
 
-        If they are not as many as the peer `offered`, its KV must not be used.
+        If they are not as many as the peer offered, its KV must not be used.
         """
         return _span(handle, start, end)
 
@@ -215,8 +249,8 @@ class KVCacheManager:
         self._pool.unhold(pages)
         self._on_release()
 
-    def _exported(self, handle: KVHandle, start: int, end: int) -> list[int]:
-        return _span(handle, start, end)
+    def _exported_blocks(self, handle: KVHandle, start: int, end: int) -> dict[int, list[int]]:
+        return {}
 
 
 def _span(handle: KVHandle, start: int, end: int) -> list[int]:

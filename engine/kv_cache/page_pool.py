@@ -43,6 +43,10 @@ class PagePool:
         return len(self._free) + len(self._cached)
 
     @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
     def busy(self) -> bool:
         return bool(self._users or self._holds)
 
@@ -69,9 +73,14 @@ class PagePool:
 
     def release(self, pages: Sequence[int], evict_first: bool = False) -> None:
         self._drop(self._users, pages)
-        for page in pages if evict_first else ():
+        if evict_first:
+            self.reorder(pages, evict_first)
+
+    def reorder(self, pages: Iterable[int], evict_first: bool) -> None:
+        """Those of the pages that are cached become the first, or the last, to be evicted."""
+        for page in pages:
             if page in self._cached:
-                self._cached.move_to_end(page, last=False)
+                self._cached.move_to_end(page, last=not evict_first)
 
     def hold(self, pages: Iterable[int]) -> None:
         self._take(self._holds, pages)
@@ -121,6 +130,11 @@ class PagePool:
             self._owners.update(dict.fromkeys(pages, owner))
         return pages
 
+    def discard_attached(self, owner: int) -> None:
+        """Frees the pages that are attached to `owner`, unless something refers to them."""
+        if (pages := self.attached(owner)) and pages[0] in self._cached:
+            self._detach(owner)
+
     def mark(self, page: int) -> None:
         """Sets a flag, which lasts until the page is freed or evicted."""
         self._marked.add(page)
@@ -166,7 +180,10 @@ class PagePool:
             self._detach(self._owners.get(page, page))
 
     def _detach(self, owner: int | None) -> None:
-        for page in () if owner is None else self._attached.pop(owner, ()):
+        if owner not in self._attached:
+            return
+        self._index.set_resumable(owner, False)
+        for page in self._attached.pop(owner):
             del self._owners[page]
             if page in self._cached:
                 del self._cached[page]

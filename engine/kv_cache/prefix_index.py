@@ -1,11 +1,12 @@
 """Finds cached pages by the tokens in them. It knows nothing of who uses a page."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ...wire.pages import PAGE_TOKENS
+from ...wire.pages import PAGE_TOKENS, resumable
 
 _Tokens = tuple[int, ...]
 
@@ -30,6 +31,8 @@ class PrefixIndex:
         # Sorted, so the page that shares the most with some tokens is beside their place.
         self._children: dict[bytes, list[tuple[_Tokens, int]]] = {}
         self._subscribers: list[dict[bytes, bool]] = []
+        self._resumable: dict[int, bytes] = {}  # by page: what is reported for it
+        self._reported: Counter[bytes] = Counter()  # how many pages each of those stands for
 
     @contextmanager
     def subscribe(self) -> Iterator[dict[bytes, bool]]:
@@ -37,7 +40,7 @@ class PrefixIndex:
 
         The subscriber clears it. A page that came and went meanwhile cancels out, which bounds it.
         """
-        changes = dict.fromkeys(self._by_hash, True)
+        changes = dict.fromkeys((*self._by_hash, *self._reported), True)
         self._subscribers.append(changes)
         try:
             yield changes
@@ -102,9 +105,26 @@ class PrefixIndex:
                 return previous
         return None
 
+    def set_resumable(self, page: int, is_resumable: bool) -> None:
+        """Tells subscribers whether the page has recurrent state. One that is not full stands for
+        its parent.
+        """
+        if (old := self._resumable.pop(page, None)) is not None:
+            self._reported[old] -= 1
+            if not self._reported[old]:
+                del self._reported[old]
+                self._note(old, False)
+        if is_resumable and (entry := self._entries.get(page)):
+            new = self._resumable[page] = resumable(entry.page_hash or entry.parent)
+            self._reported[new] += 1
+            if self._reported[new] == 1:
+                self._note(new, True)
+
     def remove(self, page: int) -> None:
         if (entry := self._entries.pop(page, None)) is None:
             return
+        if self._resumable:
+            self.set_resumable(page, False)
         children = self._children[entry.parent]
         del children[bisect_left(children, (entry.tokens, page))]
         if not children:

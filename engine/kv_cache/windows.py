@@ -5,20 +5,8 @@ from itertools import takewhile
 
 from ...wire.pages import PAGE_TOKENS, pages_for
 from ..cache_groups import CacheGroups
-from .manager import Allocation, KVCacheManager, KVHandle, PrefixHit, TokenSequence
+from .manager import Allocation, KVCacheManager, KVHandle, Offer, PrefixHit, TokenSequence
 from .page_pool import PoolUsage
-
-
-def new_kv_cache(
-    groups: CacheGroups,
-    pages: int,
-    step_tokens: int,
-    prefix_caching: bool = True,
-    on_release: Callable[[], None] = lambda: None,
-) -> KVCacheManager:
-    if groups.count == 1:
-        return KVCacheManager(pages, prefix_caching, on_release)
-    return WindowedKVCacheManager(groups, pages, step_tokens, prefix_caching, on_release)
 
 
 class WindowedKVCacheManager(KVCacheManager):
@@ -28,8 +16,8 @@ class WindowedKVCacheManager(KVCacheManager):
     attached to group 0's page for those tokens, through which the prefix cache finds it.
 
     A block that the window has passed stays cached, but is the first to be evicted. The exceptions
-    are where a later request is likely to resume: before the end of a prompt, and before a place at
-    which two sequences have parted, such as the end of a shared system prompt.
+    are where a later request is likely to resume: before the end of a prompt, before a resume
+    point such as the end of a system prompt, and before a place where two sequences have parted.
 
     Sizes are in tokens of all layers' KV, so a page counts as a fraction of 16.
 
@@ -80,20 +68,20 @@ class WindowedKVCacheManager(KVCacheManager):
             del pages[end:]
             hit.tokens = hit.committed = end * PAGE_TOKENS
         hit._blocks = {index: attached(pages[index]) for index in range(first, len(pages))}
-        prompt = len(sequence.prompt) // PAGE_TOKENS
-        hit._resumes = [range(max(prompt - self._behind, 0), prompt + 1)]
+        for position in (len(sequence.prompt), *sequence.resume_points):
+            self.expect_resume(hit, position)
         if end < known or self._index.has_full_child(sequence.page_hashes[known]):
             hit._resumes.append(range(known - self._behind, known))
         return hit
 
     def shortfall(self, hit: PrefixHit, tokens: int) -> int:
-        shared = _part(hit, 0, hit.committed)
+        shared = hit.part(0, hit.committed)
         available = self._pool.available_after_sharing(shared.all_pages())
         lacking = max(self._fresh_pages(hit, tokens) - available, 0)
         return -(-lacking * PAGE_TOKENS // self._groups)
 
     def allocate(self, hit: PrefixHit, tokens: int, copy: bool) -> Allocation:
-        handle, source = _part(hit, 0, hit.committed), _part(hit, hit.committed, hit.tokens)
+        handle, source = hit.part(0, hit.committed), hit.part(hit.committed, hit.tokens)
         full = handle._ready = hit.committed // PAGE_TOKENS
         handle.committed, handle._resumes = hit.committed, hit._resumes
         self._pool.share(handle.all_pages())
@@ -125,6 +113,11 @@ class WindowedKVCacheManager(KVCacheManager):
         handle._ready = max(handle._ready, end)
         return True
 
+    def expect_resume(self, handle: KVHandle, position: int) -> None:
+        index = position // PAGE_TOKENS
+        if (window := range(max(index - self._behind, 0), index + 1)) not in handle._resumes:
+            handle._resumes.append(window)
+
     def shrink(self, handle: KVHandle, tokens: int) -> None:
         for index in range(pages_for(tokens), len(handle._pages)):
             self._pool.release(handle._blocks.pop(index, ()))
@@ -144,19 +137,13 @@ class WindowedKVCacheManager(KVCacheManager):
             is_wanted = self._pool.is_marked(handle._pages[index])
             self._pool.release(handle._blocks.pop(index), evict_first=not is_wanted)
 
-    def retain(self, handle: KVHandle, start: int, end: int) -> KVHandle:
-        self._pool.share((retained := _part(handle, start, end)).all_pages())
-        return retained
-
     def free(self, handle: KVHandle) -> None:
         self._mark_resumes(handle, handle._blocks)
-        self._pool.release(handle.all_pages())
-        handle._pages, handle._blocks, handle._resumes = [], {}, []
-        handle.committed = handle._ready = 0
+        super().free(handle)
 
     def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
         """All of a hit, with the window at its prompt's end. Nothing if that is over `tokens`."""
-        pin = _part(handle, 0, len(handle._pages) * PAGE_TOKENS)
+        pin = handle.part(0, len(handle._pages) * PAGE_TOKENS)
         for index in handle._resumes[0]:
             if index < len(pin._pages) and (block := self._pool.attached(pin._pages[index])):
                 pin._blocks[index] = block
@@ -165,13 +152,13 @@ class WindowedKVCacheManager(KVCacheManager):
         self._pool.pin(pin.all_pages())
         return pin
 
-    def import_pages(self, handle: KVHandle, start: int, end: int, offered: int) -> list[int]:
+    def import_pages(self, handle: KVHandle, start: int, end: int, offer: Offer) -> list[int]:
         """Moves the handle's unwritten blocks to the window before `end`. It can be done once."""
-        pages = super().import_pages(handle, start, end, offered)
+        pages = super().import_pages(handle, start, end, offer)
         if not pages or start != handle.committed:
             return []
         full, stop = start // PAGE_TOKENS, start // PAGE_TOKENS + len(pages)
-        first = stop - (offered - len(pages)) // self._width
+        first = stop - len(offer.blocks)
         first = max(min(first, end // PAGE_TOKENS - self._needed), stop - self._behind - 1, full)
         unwritten = [handle._blocks.pop(index) for index in range(full, handle._ready)]
         places = range(first, len(handle._pages))
@@ -180,11 +167,10 @@ class WindowedKVCacheManager(KVCacheManager):
         handle._ready = full
         return [page for index in range(first, stop) for page in handle._blocks[index]] + pages
 
-    def _exported(self, handle: KVHandle, start: int, end: int) -> list[int]:
+    def _exported_blocks(self, handle: KVHandle, start: int, end: int) -> dict[int, list[int]]:
         backwards = reversed(range(start // PAGE_TOKENS, pages_for(end)))
         window = [*takewhile(handle._blocks.__contains__, backwards)][: self._behind + 1]
-        blocks = [page for index in reversed(window) for page in handle._blocks[index]]
-        return blocks + super()._exported(handle, start, end)
+        return {index: handle._blocks[index] for index in reversed(window)}
 
     def _blocks_end(self, handle: KVHandle, tokens: int) -> int:
         """A new prompt takes at once all the blocks that it will cycle through.
@@ -200,13 +186,5 @@ class WindowedKVCacheManager(KVCacheManager):
 
     def _mark_resumes(self, handle: KVHandle, indices: Iterable[int]) -> None:
         for index in indices:
-            if any(index in window for window in handle._resumes):
+            if handle.resumes_at(index):
                 self._pool.mark(handle._pages[index])
-
-
-def _part(handle: KVHandle, start: int, end: int) -> KVHandle:
-    """The pages and blocks of those positions. It takes no reference to them."""
-    first, stop = start // PAGE_TOKENS, pages_for(end)
-    part = KVHandle(handle._pages[first:stop])
-    part._blocks = {i: block for i, block in handle._blocks.items() if first <= i < stop}
-    return part

@@ -7,7 +7,7 @@ import torch
 from ..kernels.interface import Batch
 from ..spec import AttentionSpec
 from .activations import Activations
-from .loader import Loader
+from .loader import Loader, Rows
 from .tensor_parallel import Partition
 
 
@@ -26,7 +26,15 @@ class Attention:
             "self_attn.k_proj": (keys, kv_part),
             "self_attn.v_proj": (keys, kv_part),
         }
-        self._qkv = load.column_parallel(projections, load.spec.hidden_size)
+        self._gates = None
+        if spec.output_gate:  # in q_proj, each head's queries are followed by its gates
+            name, size, rows = Rows.of("self_attn.q_proj", 2 * queries, part)
+            own, gates = (half.flatten() for half in rows.view(spec.num_heads, 2, -1).unbind(1))
+            others = [Rows.of(other, *each) for other, each in projections.items() if other != name]
+            self._qkv = load.gathered([Rows(name, size, own), *others])
+            self._gates = load.gathered([Rows(name, size, gates)])
+        else:
+            self._qkv = load.column_parallel(projections, load.spec.hidden_size)
         self._output = load.row_parallel("self_attn.o_proj", queries)
         self._qk_norms = None
         if spec.qk_norm:
@@ -65,6 +73,9 @@ class Attention:
         kernels.paged_attention(
             x.attended, x.qkv, batch, self._layer, spec.scale, window=spec.window, sinks=self._sinks
         )
+        if self._gates:
+            kernels.linear(x.output_gates, x.normed, self._gates)
+            kernels.multiply(x.attended, x.output_gates, "sigmoid")
         out = x.residual if update is None else update
         kernels.linear(out, x.attended, self._output, scale=scale, accumulate=update is None)
 

@@ -8,36 +8,51 @@ from typing import Any
 import torch
 
 from ..kernels.interface import Batch, Kernels
-from ..spec import AttentionSpec, ExpertShard, LayerSpec, MLASpec, MLPSpec, ModelSpec, MoESpec
+from ..spec import (
+    AttentionSpec,
+    ExpertShard,
+    GatedDeltaSpec,
+    Mamba2Spec,
+    MLASpec,
+    MLPSpec,
+    ModelSpec,
+    MoESpec,
+)
 from .activations import Activations
 from .attention import Attention
 from .loader import Loader
 from .mla import MLAttention
-from .mlp import GatedMLP
+from .mlp import MLP
 from .moe import MoE
+from .recurrent import GatedDeltaNet, Mamba2, Recurrent
 from .tensor_parallel import NO_TP, TPRank
 from .weights import EMBEDDINGS, Weights
 
 # The class that runs each kind of sublayer.
-_ATTENTION: dict[type, Callable[[Loader, Any, int], Attention | MLAttention]] = {
+_ATTENTION: dict[type, Callable[[Loader, Any, int], Attention | MLAttention | Recurrent]] = {
     AttentionSpec: Attention,
     MLASpec: MLAttention,
+    GatedDeltaSpec: GatedDeltaNet,
+    Mamba2Spec: Mamba2,
 }
-_MLP: dict[type, Callable[[Loader, Any], GatedMLP | MoE]] = {MLPSpec: GatedMLP, MoESpec: MoE}
+_MLP: dict[type, Callable[[Loader, Any], MLP | MoE]] = {MLPSpec: MLP, MoESpec: MoE}
 
 
 class _Layer:
-    def __init__(self, load: Loader, spec: LayerSpec, index: int) -> None:
-        self.attention = _ATTENTION[type(spec.attention)](load, spec.attention, index)
+    def __init__(self, load: Loader, index: int) -> None:
+        attention, mlp = load.spec.layers[index]
+        kind = type(attention)
+        place = sum(type(each.attention) is kind for each in load.spec.layers[:index])
+        self.attention = _ATTENTION[kind](load, attention, place)
         norm = partial(load.norm, size=load.spec.hidden_size)
         self.after_attention = self.after_mlp = None
         if load.spec.post_norms:
             self.after_attention = norm("post_attention_layernorm")
             self.mlp_norm = norm("pre_feedforward_layernorm")
             self.after_mlp = norm("post_feedforward_layernorm")
-        else:
+        elif mlp:
             self.mlp_norm = norm("post_attention_layernorm")
-        self.mlp = _MLP[type(spec.mlp)](load, spec.mlp)
+        self.mlp = _MLP[type(mlp)](load, mlp) if mlp else None
 
 
 class Decoder:
@@ -68,8 +83,8 @@ class Decoder:
                 self._head = load.linear("lm_head", *size)
             self._norm = load.norm("model.norm", spec.hidden_size)
         self._layers = [
-            _Layer(replace(load, prefix=f"model.layers.{index}."), layer, index)
-            for index, layer in enumerate(spec.layers)
+            _Layer(replace(load, prefix=f"model.layers.{index}."), index)
+            for index in range(len(spec.layers))
         ]
         self._moes = [layer.mlp for layer in self._layers if isinstance(layer.mlp, MoE)]
         self._dense_bytes = sum(matrix.data.nbytes for matrix in load.packed)
@@ -122,6 +137,8 @@ class Decoder:
             if kv_only and layer is self._layers[-1]:
                 break
             self._add(x, partial(layer.attention.attend, x, batch), layer.after_attention)
+            if layer.mlp is None:
+                continue
             kernels.rms_norm(x.normed, x.residual, layer.mlp_norm, self.spec.norm_eps)
             if isinstance(layer.mlp, MoE):
                 layer.mlp.gate(x)

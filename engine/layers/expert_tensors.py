@@ -2,10 +2,12 @@
 
 import torch
 
-from ..spec import ExpertShard, MoESpec
+from ..spec import ExpertNames, ExpertShard, MoESpec, is_gated
 from .loader import Loader
 
 _ALL = slice(None)
+# transformers' own form, which some checkpoints of a family have in place of separate experts.
+_STACKED = ExpertNames(gate="mlp.experts.gate_up_proj", up=None, down="mlp.experts.down_proj")
 
 
 class ExpertTensors:
@@ -17,7 +19,10 @@ class ExpertTensors:
         self._whole = spec.intermediate_size * load.tp.partition.count
         self._own = load.tp.partition.of(spec.intermediate_size)
         names, size = spec.names, self._whole
-        rows = {names.gate: size, names.up: size} if names.up else {names.gate: 2 * size}
+        if "{}" in names.down and load.full_name(_STACKED.down) in load.weights:
+            names = self._names = _STACKED
+        self._halves = 1 + is_gated(spec.activation)
+        rows = {names.gate: size, names.up: size} if names.up else {names.gate: self._halves * size}
         self._shapes = {name: (rows[name], self._hidden) for name in rows}
         self._shapes[names.down] = self._hidden, size
 
@@ -25,18 +30,16 @@ class ExpertTensors:
         for name, shape in self._shapes.items():
             if "{}" in name:
                 for expert in range(self._count):
-                    self._weights.check(f"{self._load.prefix}{name.format(expert)}.weight", *shape)
+                    self._weights.check(self._full_name(name, expert), *shape)
             else:
-                self._weights.check(f"{self._load.prefix}{name}.weight", self._count, *shape)
+                self._weights.check(self._full_name(name, 0), self._count, *shape)
 
     def gate_up(self, expert: int) -> torch.Tensor:
-        """The gate rows, and then the up rows."""
+        """The gate rows, if there are any, and then the up rows."""
         names, own, shift = self._names, self._own, 0 if self._names.up else self._whole
-        gate = self._read(names.gate, expert, own, _ALL)
-        up = self._read(
-            names.up or names.gate, expert, slice(own.start + shift, own.stop + shift), _ALL
-        )
-        return torch.cat((gate, up))
+        up = slice(own.start + shift, own.stop + shift)
+        halves = [(names.gate, own), (names.up or names.gate, up)][: self._halves]
+        return torch.cat([self._read(name, expert, rows, _ALL) for name, rows in halves])
 
     def down(self, expert: int) -> torch.Tensor:
         return self._read(self._names.down, expert, _ALL, self._own)
@@ -45,8 +48,12 @@ class ExpertTensors:
         """Those of `gate_up` and of `down`, with a row for each expert."""
         return None, None
 
+    def _full_name(self, name: str, expert: int) -> str:
+        suffix = "" if self._names is _STACKED else ".weight"
+        return self._load.full_name(name.format(expert) + suffix)
+
     def _read(self, name: str, expert: int, rows: slice, columns: slice) -> torch.Tensor:
-        whole, shape = f"{self._load.prefix}{name.format(expert)}.weight", self._shapes[name]
+        whole, shape = self._full_name(name, expert), self._shapes[name]
         if "{}" in name:
             return self._weights.matrix(whole, shape, rows, columns)
         return self._weights.matrix(whole, (self._count, *shape), rows, columns, expert)

@@ -1,18 +1,32 @@
 """Loads layers' weights, applying tensor parallelism and quantization so that no layer has to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.interface import Kernels, Matrix
-from ..spec import Activation, ModelSpec
+from ..spec import Activation, ModelSpec, is_gated
 from .tensor_parallel import WHOLE, Partition, TPRank
 from .weights import Weights
 
 # By projection name: how many outputs this rank has, and which part of the whole those are.
 _Projections = dict[str, tuple[int, Partition]]
+
+
+class Rows(NamedTuple):
+    """Some outputs of a projection of the hidden states."""
+
+    name: str
+    size: int  # all its outputs, over all ranks
+    rows: torch.Tensor
+
+    @classmethod
+    def of(cls, name: str, size: int, part: Partition) -> "Rows":
+        """One rank's `size` outputs."""
+        return cls(name, size * part.count, torch.arange(size * part.count)[part.of(size)])
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,14 @@ class Loader:
     prefix: str = ""
     packed: list[Matrix] = field(default_factory=list)
 
+    def full_name(self, name: str) -> str:
+        """The checkpoint's name for a tensor."""
+        name = self.prefix + name
+        for usual, own in self.spec.aliases:
+            if name.startswith(usual):
+                return own + name.removeprefix(usual)
+        return name
+
     def read(
         self,
         name: str,
@@ -36,19 +58,19 @@ class Loader:
         columns: Partition = WHOLE,
     ) -> torch.Tensor:
         shape = (outputs * rows.count, inputs * columns.count)
-        name = f"{self.prefix}{name}.weight"
+        name = self.full_name(f"{name}.weight")
         return self.weights.matrix(name, shape, rows.of(outputs), columns.of(inputs))
 
     def vector(self, name: str, size: int, part: Partition = WHOLE) -> torch.Tensor:
         """In fp32, and not yet on the device."""
-        return self.weights.vector(self.prefix + name, size * part.count)[part.of(size)].clone()
+        return self.weights.vector(self.full_name(name), size * part.count)[part.of(size)].clone()
 
     def norm(self, name: str, size: int, part: Partition = WHOLE) -> torch.Tensor:
         weight = self.vector(f"{name}.weight", size, part)
         return self.kernels.to_device(weight + self.spec.norm_offset)
 
     def bias(self, outputs: _Projections) -> torch.Tensor | None:
-        if not any(f"{self.prefix}{name}.bias" in self.weights for name in outputs):
+        if not any(self.full_name(f"{name}.bias") in self.weights for name in outputs):
             return None
         return torch.cat([self.vector(f"{name}.bias", *size) for name, size in outputs.items()])
 
@@ -57,12 +79,20 @@ class Loader:
         return self.column_parallel({name: (outputs, WHOLE)}, inputs)
 
     def column_parallel(
-        self, outputs: _Projections, inputs: int, *, gate: Activation | None = None
+        self, outputs: _Projections, inputs: int, *, activation: Activation | None = None
     ) -> Matrix:
         """One fused matrix for all the named projections, with their biases if they have any."""
         parts = [self.read(name, size, inputs, part) for name, (size, part) in outputs.items()]
         stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self.pack([stacked], gate=gate, bias=self.bias(outputs))
+        return self.pack([stacked], activation=activation, bias=self.bias(outputs))
+
+    def gathered(self, parts: Sequence[Rows], *, activation: Activation | None = None) -> Matrix:
+        """As `column_parallel`, for projections that a checkpoint has fused in another order."""
+        inputs = self.spec.hidden_size
+        matrix = torch.cat([self.read(name, size, inputs)[rows] for name, size, rows in parts])
+        biases = [self.bias({name: (size, WHOLE)}) for name, size, _ in parts]
+        own = [bias[p.rows] for p, bias in zip(parts, biases, strict=True) if bias is not None]
+        return self.pack([matrix], activation=activation, bias=torch.cat(own) if own else None)
 
     def row_parallel(self, name: str, inputs: int) -> Matrix:
         """A projection to the residual stream. Its bias must count once in the ranks' sum."""
@@ -75,10 +105,11 @@ class Loader:
         self,
         matrices: Iterable[torch.Tensor],
         *,
-        gate: Activation | None = None,
+        activation: Activation | None = None,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
         parts = [matrix.contiguous() for matrix in matrices]
-        pack = partial(self.kernels.pack, quantized=self.quantized, activation=gate or "silu")
-        self.packed.append(pack(parts, len(parts), gated=bool(gate), bias=bias))
+        gated = activation is not None and is_gated(activation)
+        pack = partial(self.kernels.pack, quantized=self.quantized, activation=activation or "silu")
+        self.packed.append(pack(parts, len(parts), gated=gated, bias=bias))
         return self.packed[-1]

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 from ..kernels.interface import ExpertWeights
-from ..spec import ExpertShard, MoESpec
+from ..spec import ExpertShard, MoESpec, is_gated
 from .activations import Activations
 from .expert_tensors import ExpertTensors, InterleavedExperts
 from .loader import Loader
-from .mlp import GatedMLP
+from .mlp import MLP
 
 
 class MoE:
@@ -28,7 +28,7 @@ class MoE:
         self._bias = None
         if spec.routing.sigmoid:
             self._bias = load.kernels.to_device(load.vector(names.router_bias, spec.num_experts))
-        self.shared = GatedMLP(load, spec.shared) if spec.shared else None
+        self.shared = MLP(load, spec.shared) if spec.shared else None
         self._tensors = (InterleavedExperts if names.interleaved else ExpertTensors)(load, spec)
         self._loaded: dict[ExpertShard, ExpertWeights] = {}
         # A damaged checkpoint is refused at start, not when a lost rank's experts are loaded.
@@ -71,7 +71,8 @@ class MoE:
         expert_map[list(shard)] = torch.arange(count, dtype=torch.int32)
         pack = partial(self._kernels.pack, quantized=self._load.quantized)
         gate_up_bias, down_bias = tensors.biases(shard)
-        gated = partial(pack, gated=True, activation=self._spec.activation)
+        activation = self._spec.activation
+        gated = partial(pack, gated=is_gated(activation), activation=activation)
         return ExpertWeights(
             gated(map(tensors.gate_up, shard), count, bias=gate_up_bias),
             pack(map(tensors.down, shard), count, bias=down_bias),

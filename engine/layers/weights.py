@@ -26,10 +26,15 @@ _FLOAT_TYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-# A multimodal checkpoint's text model has one of these prefixes, and the rest of it is not read.
-_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Other names for a text model's parts. Of a multimodal checkpoint, the rest is not read.
+_RENAMED = {
+    re.compile(r"^language_model\.|(?<=^model\.)language_model\."): "",
+    re.compile(r"^backbone\."): "model.",
+    re.compile(r"^model\.embeddings\."): "model.embed_tokens.",
+}
 _UNUSED = re.compile(
-    r"^(model\.)?(vision_tower|multi_modal_projector|mm_projector)\.|rotary_emb\.inv_freq$"
+    r"^(model\.)?(vision_tower|visual|multi_modal_projector|mm_projector|mtp)\."
+    r"|rotary_emb\.inv_freq$"
 )
 _ALL = slice(None)
 _WINDOWS, _WINDOW_BYTES = 16, 4096
@@ -200,7 +205,9 @@ def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         place = 8 + header_bytes + start, end - start
-        yield _TEXT_PREFIX.sub("", name), _Extent(file, *place, entry["dtype"], entry["shape"])
+        for pattern, usual in _RENAMED.items():
+            name = pattern.sub(usual, name)
+        yield name, _Extent(file, *place, entry["dtype"], entry["shape"])
 
 
 def _diagnose(path: Path, error: Exception) -> str:

@@ -5,11 +5,11 @@ from ..spec import ExpertNames, ModelSpec
 from . import granite, mixtral
 
 ARCHITECTURE = "GraniteMoeForCausalLM"
+_BLOCK = "block_sparse_moe."
+NAMES = ExpertNames(
+    _BLOCK + "router.layer", _BLOCK + "input_linear", None, _BLOCK + "output_linear"
+)
 
 
 def read_spec(config: HFConfig) -> ModelSpec:
-    block = "block_sparse_moe."
-    names = ExpertNames(
-        block + "router.layer", block + "input_linear", None, block + "output_linear"
-    )
-    return granite.build(config, mixtral.read_moe(config, names))
+    return granite.build(config, mixtral.read_moe(config, NAMES))

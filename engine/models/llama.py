@@ -11,6 +11,7 @@ from ..spec import (
     MLPSpec,
     ModelSpec,
     MoESpec,
+    RecurrentSpec,
 )
 from .rope import read_rope, read_rotary_factor, rope_settings
 
@@ -93,4 +94,22 @@ def with_windows(
         assert isinstance(attention, AttentionSpec)
         slides = not sliding or (kinds[index] == "sliding_attention" if kinds else sliding(index))
         layers.append(LayerSpec(replace(attention, window=window if slides else None), mlp))
+    return replace(spec, layers=tuple(layers))
+
+
+def with_recurrent(
+    config: HFConfig, spec: ModelSpec, recurrent: RecurrentSpec, kinds: Sequence[str]
+) -> ModelSpec:
+    """Puts `recurrent` in place of attention where `kinds`, which is as `layer_types`, says so."""
+    if len(kinds) != len(spec.layers):
+        config.invalid("layer_types must have an entry for each layer")
+    if recurrent.num_heads % recurrent.num_key_heads:
+        config.invalid("a recurrent layer's key heads, or groups, must divide its heads")
+    replaced = [kind in ("linear_attention", "mamba") for kind in kinds]
+    if all(replaced):
+        config.unsupported("recurrent layers with no attention layer among them")
+    layers = (
+        layer._replace(attention=recurrent) if is_recurrent else layer
+        for layer, is_recurrent in zip(spec.layers, replaced, strict=True)
+    )
     return replace(spec, layers=tuple(layers))

@@ -27,6 +27,8 @@ _UNIMPLEMENTED_KEYS = (
     "per_layer_config",
     "use_bidirectional_attention",
 )
+# The last two are older names of the first two.
+_LAYER_TYPES = ("full_attention", "linear_attention", "sliding_attention", "attention", "mamba")
 
 
 def families() -> dict[str, ModuleType]:
@@ -53,6 +55,9 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     spec: ModelSpec = family.read_spec(config)
     if "sliding_attention" in config.sequence("layer_types") and not spec.windows:
         config.unsupported(f"sliding window attention in a {model_type} model (layer_types)")
+    for kind in () if spec.recurrent_layers else config.sequence("layer_types"):
+        if kind in ("linear_attention", "mamba"):
+            config.unsupported(f"layers of type '{kind}' in a {model_type} model (layer_types)")
     if any(moe.top_k > moe.num_experts for moe in spec.moe_layers):
         config.invalid("num_experts_per_tok exceeds the number of experts")
     return spec
@@ -66,7 +71,7 @@ def _refuse_unimplemented(config: HFConfig) -> None:
     ):
         config.unsupported(f"the activation '{config.get('hidden_act')}' (hidden_act)")
     for kind in config.sequence("layer_types"):
-        if kind not in ("full_attention", "sliding_attention"):
+        if kind not in _LAYER_TYPES:
             config.unsupported(f"layers of type '{kind}' (layer_types)")
     if not config.get("is_causal", True):
         config.unsupported("bidirectional attention (is_causal)")

@@ -2,17 +2,19 @@
 
 import logging
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from ..hf_config import HFConfig
-from ..spec import RopeSpec
+from ..spec import ModelSpec, RopeSpec
 
 log = logging.getLogger(__name__)
 
 # The keys that any rope's settings may have, and those of each type.
 _KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"}
 _KEYS |= {"original_max_position_embeddings", "max_position_embeddings"}
+_KEYS |= {"mrope_section", "mrope_interleaved"}  # they only place images
 _YARN_KEYS = {"factor", "beta_fast", "beta_slow", "truncate", "extrapolation_factor"}
 _YARN_KEYS |= {"mscale", "mscale_all_dim", "attention_factor", "attn_factor"}
 _OWN_KEYS = {
@@ -36,9 +38,8 @@ def read_rope(config: HFConfig, head_dim: int, default_theta: float) -> RopeSpec
     if head_dim % 2:
         config.invalid("head_dim must be even")
     settings, scaling = rope_settings(config), config.get("rope_scaling") or _rope_keys(config)
-    for key in ("rope_interleaved", "mrope_section"):
-        if settings.get(key):
-            config.unsupported(key)
+    if settings.get("rope_interleaved"):
+        config.unsupported("rope_interleaved")
     kind = str(scaling.get("rope_type") or scaling.get("type") or "default")
     if kind in _OWN_KEYS:
         for key in sorted(_rope_keys(config).keys() - _KEYS - _OWN_KEYS[kind]):
@@ -61,6 +62,12 @@ def read_rope(config: HFConfig, head_dim: int, default_theta: float) -> RopeSpec
             return _yarn(settings, plain, theta, context)
         case other:
             config.unsupported(f"rope scaling of type '{other}'")
+
+
+def without_rope(spec: ModelSpec) -> ModelSpec:
+    """For attention without positions: every value is turned by an angle of zero."""
+    zeros = (0.0,) * len(spec.rope.frequencies)
+    return replace(spec, rope=RopeSpec(zeros, 1.0, spec.rope.context_length))
 
 
 def _rope_keys(config: HFConfig) -> dict[str, Any]:

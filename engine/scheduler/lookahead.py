@@ -70,7 +70,9 @@ class Lookahead:
         """Take up to `wanted` slots beyond the request's last token. Returns how many."""
         room = self._kv_cache.room(request.kv) - len(request.tokens)
         if count := min(wanted, room, request.remaining_tokens - 1):
-            self._kv_cache.grow(request.kv, len(request.tokens) + count)
+            length = len(request.tokens)
+            self._kv_cache.grow(request.kv, length + count)
+            self._kv_cache.prepare(request.kv, length, length + count, undoable=True)
             self._extended.add(request)
         return count
 

@@ -72,6 +72,7 @@ class Request:
         known = sibling.page_hashes[: len(prompt) // PAGE_TOKENS + 1] if sibling else [root_hash]
         self.page_hashes: list[bytes] = extend_page_hashes(known, self.tokens)
         self.logit_bias: LogitBias = sibling.logit_bias if sibling else LogitBias(sampling)
+        self.resume_points: list[int] = list(sibling.resume_points) if sibling else []
         self.kv = KVHandle()
         self.num_computed = 0
         self.in_flight: Chunk | None = None  # its latest chunk, until that step is updated
@@ -117,7 +118,7 @@ class Request:
         return len(self.tokens) - (self.sampling is not None)
 
     def next_chunk(
-        self, count: int, pages: Sequence[int], windows: Mapping[int, Sequence[int]], index: int
+        self, count: int, pages: Sequence[int], blocks: Mapping[int, Sequence[int]], index: int
     ) -> Chunk:
         """Put the next `count` tokens in flight, as the chunk at `index` of their step."""
         start, sampling = self.num_scheduled, self.sampling
@@ -138,11 +139,11 @@ class Request:
         self.cached_tokens = min(self.cached_tokens, start)
         if end > len(self.tokens):  # the step before is still sampling this token
             self.in_flight = Chunk(
-                start, [0], pages, metadata, follows=self._in_flight_index, window_pages=windows
+                start, [0], pages, metadata, follows=self._in_flight_index, blocks=blocks
             )
         else:
             self.in_flight = Chunk(
-                start, self.tokens[start:end], pages, metadata, scored, window_pages=windows
+                start, self.tokens[start:end], pages, metadata, scored, blocks=blocks
             )
         self._in_flight_index = index
         return self.in_flight

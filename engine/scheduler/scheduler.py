@@ -91,8 +91,11 @@ class Scheduler:
 
     def resume(self, request: Request, computed: int) -> None:
         """End a reservation, whose first `computed` tokens are now in its pages."""
-        request.status, request.num_computed = RequestStatus.RUNNING, computed
-        self._commit(request)
+        if computed > request.num_computed or self._kv_cache.reserves_with_hit:
+            request.status, request.num_computed = RequestStatus.RUNNING, computed
+            self._commit(request)
+        else:
+            self._requeue(request)
 
     def close(self, request: Request) -> None:
         """End a request, finished or not. What it computed stays cached."""
@@ -192,13 +195,16 @@ class Scheduler:
         return max(prompts, key=lambda other: priority(self._costs, other, other.num_scheduled))
 
     def _preempt(self, request: Request) -> None:
-        self.running.remove(request)
         if request.status is RequestStatus.RESERVED:
             self._events.append((request, Revoked()))
+        self._requeue(request)
+        self.preemptions += 1
+
+    def _requeue(self, request: Request) -> None:
+        self.running.remove(request)
         self._free(request)
         request.status, request.priority = RequestStatus.WAITING, -math.inf
         self.waiting.insert(0, request)
-        self.preemptions += 1
 
     def _schedule_prompts(
         self, batch: _InFlightBatch, started: list[Request], budget: StepBudget
@@ -217,7 +223,8 @@ class Scheduler:
 
     def _add_chunk(self, batch: _InFlightBatch, request: Request, count: int) -> None:
         index = batch.indices[request] = len(batch.scheduled.chunks)
-        tables = self._kv_cache.page_table(request.kv), self._kv_cache.window_table(request.kv)
+        self._kv_cache.prepare(request.kv, request.num_scheduled, request.num_scheduled + count)
+        tables = self._kv_cache.page_table(request.kv), self._kv_cache.block_table(request.kv)
         batch.scheduled.chunks.append(request.next_chunk(count, *tables, index))
 
     def _admit(self, batch: _InFlightBatch, request: Request, budget: StepBudget) -> bool:
@@ -248,19 +255,16 @@ class Scheduler:
         return True
 
     def _next_page_is_coming(self, request: Request, hit: PrefixHit) -> bool:
-        """Whether a running request is about to compute the first page that this one lacks."""
-        first, usable = hit.committed // PAGE_TOKENS, request.num_reusable // PAGE_TOKENS
+        """Whether a running request is about to compute pages that this one lacks."""
+        usable = request.num_reusable // PAGE_TOKENS
         for other in self.running:
-            page, end = first, min(usable, len(other.page_hashes) - 1)
+            page = first = max(hit.committed, other.kv.committed) // PAGE_TOKENS
+            end = min(usable, len(other.page_hashes) - 1)
             if other.status is RequestStatus.RESERVED:
                 # A remote prefill commits all its pages at once, so wait for one only if it shares
                 # at least half of the remaining pages.
                 page = (first + max(usable, len(other.page_hashes) - 1)) // 2
-            if (
-                other.kv.committed <= hit.committed
-                and first <= page < end
-                and other.page_hashes[page + 1] == request.page_hashes[page + 1]
-            ):
+            if first <= page < end and other.page_hashes[page + 1] == request.page_hashes[page + 1]:
                 return True
         return False
 

@@ -154,5 +154,6 @@ def chat_prompt(
         may_be_later_turn=turn.follows_a_reply,
         end_turn=turn.end,
         hints=hints,
+        resume_points=turn.resume_points,
         divergence=None if hints.supersedes else turn.divergence,  # compaction is no mistake
     )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from ...wire.pages import PAGE_TOKENS
 from ..chat.conversation import Conversation, Message, ReplyRules, ReplyStart
 from ..chat.divergence import Divergence
 from ..chat.history import FoundRecords, History
@@ -13,6 +14,7 @@ from ..chat.rendering import (
     Segment,
     StoredIds,
     StoredReply,
+    UserText,
     disguise_markers,
     encode_segments,
     keep_as_rendered,
@@ -59,6 +61,10 @@ class ChatTurn:
             return encode_segments(segments, tokenizer, model.end_tokens, limit, salt)
 
         self.tokens = encode(rendering.segments)
+        # Where the next conversation with this system prompt and these tools will part from it.
+        shared = _before_first_message(disguised.messages, rendering.segments)
+        pages = len(encode(shared)) // PAGE_TOKENS
+        self.resume_points = [pages * PAGE_TOKENS] if pages else []
         replies = dict(rendering.restored)
         if thoughts := _unrecorded_thoughts(conversation.messages, replies):
             kept = keep_as_rendered(self.chat_format, disguised, rendering, thoughts, self._date)
@@ -112,6 +118,14 @@ class ChatTurn:
             tools=[call.name for call in reply.calls] if choice.finish == "tool_calls" else [],
             records=self._history.records(reply, stored, self._date, len(self.tokens), computed),
         )
+
+
+def _before_first_message(
+    messages: Sequence[Message], segments: Sequence[Segment]
+) -> Sequence[Segment]:
+    """The segments before the first message that is not the system's, if it can be found."""
+    first = next((UserText(m.content.strip()) for m in messages if m.role != "system"), None)
+    return segments[: segments.index(first)] if first in segments else ()
 
 
 def _unrecorded_thoughts(messages: Sequence[Message], recorded: Collection[int]) -> list[int]:

@@ -159,6 +159,7 @@ class Prompt:
     # Called when a choice has finished, before its last delta reaches the client.
     end_turn: Callable[[Choice], TurnEnd] = lambda choice: TurnEnd()
     hints: AgentHints = field(default_factory=AgentHints)
+    resume_points: Sequence[int] = ()  # see `Start`
     divergence: Divergence | None = None  # what the client has changed since its previous turn
     # From the worker:
     logprobs: Sequence[pb.Logprobs] = ()
@@ -200,6 +201,7 @@ class Prompt:
             grammar=self.grammar,
             flexible=self.flexible,
             session=self.hints.session,
+            resume_points=self.resume_points,
             is_last=self.hints.is_last,
             is_aside=self.hints.is_aside,
             prefill_address=lenders[0],

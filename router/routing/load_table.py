@@ -72,9 +72,10 @@ class WorkerLoad:
         self.kv_format = hash(report.format.SerializeToString(deterministic=True)) >> 11
         self._from_report = (
             *(costs.step[:] + _UNFITTED)[: len(_UNFITTED)],
-            *(costs.pull_latency, costs.pull_seconds_per_token),
+            costs.pull_latency + costs.state_tokens * costs.pull_seconds_per_token,
+            costs.pull_seconds_per_token,
             *(costs.step_budget, costs.max_step_tokens),
-            *(self.kv_format, kv.free + kv.cached),
+            *(self.kv_format, kv.free + kv.cached - 2 * costs.state_tokens),
         )
         self._write()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...wire import worker_pb2 as pb
+from ...wire.pages import resumable
 
 # A finished turn counts as cached for this long, which is ample for the worker to report it.
 _CONFIRM_SECONDS = 2.0
@@ -35,6 +36,9 @@ class ClusterPrefixIndex:
     costs the same however many there are. Workers evict a sequence from its end, so one that has a
     page has all those before it, and a binary search over a prompt's hashes finds its longest hit.
 
+    A worker with recurrent state can resume only after a few of its pages, which it reports too.
+    Its hit is cut back to the last of those.
+
     Reports lag, so a sequence that was just placed counts as cached too (`PendingPrefix`). It is
     filed under its first unreported page, which is where the binary search stops.
 
@@ -47,6 +51,7 @@ class ClusterPrefixIndex:
         self._holders: list[dict[bytes, int]] = [{} for _ in range(256)]
         self._pending: dict[bytes, dict[PendingPrefix, None]] = {}  # by the first unreported page
         self._taken = 0
+        self.recurrent = 0  # the workers whose models have recurrent state
 
     def match(self, hashes: Sequence[bytes], workers: int) -> list[tuple[int, int]]:
         """Returns subsets of `workers`, each with how many of the prompt's pages its members have.
@@ -64,7 +69,7 @@ class ClusterPrefixIndex:
                     workers, least = having, middle
                 else:
                     most = middle - 1
-            found.append((workers, least))
+            found += self._resumable(hashes, workers, least)
             if least + 1 < len(hashes) and (pending := self._pending.get(hashes[least + 1])):
                 found += [
                     (other.worker, _shared_pages(hashes, other.hashes))
@@ -72,6 +77,19 @@ class ClusterPrefixIndex:
                     if other.worker & workers
                 ]
         return found
+
+    def _resumable(
+        self, hashes: Sequence[bytes], workers: int, pages: int
+    ) -> list[tuple[int, int]]:
+        """Divides workers that have so many pages by how many they can go on from."""
+        searching = workers & self.recurrent
+        found = [(workers ^ searching, pages)] if workers != searching else []
+        while searching and pages:
+            page = resumable(hashes[pages])
+            if having := self._holders[page[0]].get(page, 0) & searching:
+                found.append((having, pages))
+            searching, pages = searching ^ having, pages - 1
+        return [*found, (searching, 0)] if searching else found
 
     def join(self) -> int:
         """Gives a new worker the lowest free bit."""
@@ -81,6 +99,7 @@ class ClusterPrefixIndex:
 
     def leave(self, worker: int) -> None:
         self._taken &= ~worker
+        self.recurrent &= ~worker
 
     def add(self, worker: int, pages: Iterable[bytes]) -> None:
         for page in pages:
@@ -118,6 +137,8 @@ class WorkerPrefixes:
         self._pending: dict[PendingPrefix, None] = {}
 
     def apply(self, update: pb.Update) -> None:
+        if update.report.costs.state_tokens:
+            self.index.recurrent |= self.bit
         added, removed = update.added[:], update.removed[:]
         for page in removed:
             self._reported.pop(page, None)

@@ -55,7 +55,7 @@ class Schedule:
             self.done[fault] += 1
 
 
-@pytest.mark.parametrize("kind", ["tiny_model", "windowed_model"])
+@pytest.mark.parametrize("kind", ["tiny_model", "windowed_model", "recurrent_model"])
 def test_no_request_fails_no_answer_is_wrong_and_nothing_leaks(kind, request):
     model = request.getfixturevalue(kind)
     print(f"\nseed {SEED}, {SECONDS:g} s")

@@ -15,6 +15,11 @@ pytestmark = pytest.mark.long
 @pytest.mark.parametrize(
     ("case", "decode_flags"),
     [
+        ("qwen3_5", []),
+        ("qwen3_5_moe", ["--ep=2", "--overlap=on"]),
+        ("qwen3_next", []),
+        ("granitemoehybrid", []),
+        ("nemotron_h", ["--ep=2", "--overlap=on"]),
         ("mistral, windowed", []),
         ("qwen2, windowed", []),
         ("gemma3", []),
@@ -30,7 +35,7 @@ def test_a_remote_prefill_and_three_later_turns(tmp_path, case, decode_flags):
     """The windows are of 24 tokens, and the context grows from 300 tokens to over 400."""
     family, settings = CASES[case]
     folder = write_random(tmp_path, family, **settings)
-    flags = folder, "--port=0", "--threads=1", "--kv-cache-dtype=float32", "--kv-tokens=2048"
+    flags = folder, "--port=0", "--threads=1", "--kv-cache-dtype=float32", "--kv-tokens=8192"
     with Forked("prefill", *flags) as prefill, Forked("decode", *flags, *decode_flags) as decode:
         addresses = f"--prefill-at={prefill.address}", f"--decode-at={decode.address}"
         with Forked("router", folder, "--port=0", "--routing=pd", *addresses) as router:

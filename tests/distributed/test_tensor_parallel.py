@@ -30,6 +30,10 @@ SIZES = {"intermediate_size": 108, "moe_intermediate_size": 24}
         ("gpt_oss", 2, "cpu", False),
         ("minimax_m2", 6, "cpu", False),  # its norms span the ranks
         ("glm4_moe", 2, "reference", False),
+        ("qwen3_5_text", 6, "cpu", False),  # three ranks have each key head
+        ("qwen3_next", 2, "cpu", True),
+        ("granitemoehybrid", 2, "cpu", False),  # its one Mamba group's norm spans the ranks
+        ("nemotron_h", 2, "cpu", False),
     ],
 )
 def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
@@ -48,6 +52,7 @@ def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
         first, *others = threads.map(load, range(ranks), [ranks] * ranks)
         leader = LeaderRunner(first, lambda step: [threads.submit(follow, o, step) for o in others])
         step, blocks = prompt(40), (range(4 + index, len(first.cache), 4) for index in range(3))
-        step.chunks[0] = replace(step.chunks[0], window_pages=dict(enumerate(filter(None, blocks))))
+        if not first.state_pages:
+            step.chunks[0] = replace(step.chunks[0], blocks=dict(enumerate(filter(None, blocks))))
         found = logprobs(leader.execute(step))
     np.testing.assert_allclose(found, logprobs(load(0, 1).execute(step)), atol=1e-4, rtol=0)

@@ -10,12 +10,13 @@ PROMPTS = [SHARED[:cut] + random_tokens(n, n) for cut, n in [(0, 1), (0, 16), (4
 SAMPLED = {"temperature": 0.9, "seed": 7, "top_p": 0.95, "frequency_penalty": 0.3}
 # "async" is the CUDA runner, on a simulated device.
 STARTS = ["cpu", "reference", "async", "cpu windowed", "async windowed"]
+STARTS += ["cpu recurrent", "async recurrent"]
 
 
 @pytest.fixture(params=STARTS)
 def start(request, tiny_model, monkeypatch):
-    backend, *is_windowed = request.param.split()
-    model = request.getfixturevalue("windowed_model") if is_windowed else tiny_model
+    backend, *kind = request.param.split()
+    model = request.getfixturevalue(f"{kind[0]}_model") if kind else tiny_model
     options = {"backend": backend, "kv_cache_dtype": "float32", "device": "cpu"}
     if backend == "async":
         workers.install(monkeypatch.setattr)
@@ -36,7 +37,7 @@ def test_tokens_are_the_same_on_every_path(start, sampling):
     alone = [generate(start(device="cpu"), [prompt])[0] for prompt in PROMPTS]
     assert len({tuple(tokens) for tokens in alone}) == len(PROMPTS)
 
-    batched = start()
+    batched = start(kv_tokens=8192)
     assert generate(batched, PROMPTS) == alone
 
     cached = batched.run(PROMPTS, max_tokens=40, **sampling)
@@ -46,14 +47,16 @@ def test_tokens_are_the_same_on_every_path(start, sampling):
     for budget in (1, 7, 16):
         assert generate(start(max_num_batched_tokens=budget), PROMPTS) == alone
 
-    cramped = start(kv_tokens=192)
+    # Each running request of a recurrent model has two blocks, and a pool has three to begin with.
+    cramped = start(kv_tokens=192 + 5 * 16 * batched.engine.runner.state_pages)
     assert generate(cramped, PROMPTS) == alone
     assert cramped.scheduler.preemptions > 0
 
 
-def test_cpu_logprobs_are_bit_identical_however_work_is_split(tiny_model):
+@pytest.mark.parametrize("model", ["tiny_model", "recurrent_model"])
+def test_cpu_logprobs_are_bit_identical_however_work_is_split(request, model):
     def logprobs(prompts, **settings):
-        requests = LocalEngine(tiny_model, **settings).run(
+        requests = LocalEngine(request.getfixturevalue(model), **settings).run(
             prompts, logprobs=0, prompt_logprobs=True
         )
         return [score.chosen for score in requests[-1].prompt_logprobs]
@@ -63,6 +66,9 @@ def test_cpu_logprobs_are_bit_identical_however_work_is_split(tiny_model):
     assert logprobs(PROMPTS, max_num_batched_tokens=11, threads=3) == whole
 
 
+@pytest.mark.parametrize(
+    "start", [name for name in STARTS if "recurrent" not in name], indirect=True
+)
 def test_reuse_stops_at_the_first_differing_token(start):
     engine = start()
     (first,) = engine.run([SHARED], max_tokens=20)

@@ -54,7 +54,39 @@ TOWER = {
     "num_attention_heads": 2,
 }
 TOWER |= {"image_size": 28, "patch_size": 14}
+DELTA = {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 16}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 18}
+DELTA_MOE = DELTA | QWEN_MOE | {"shared_expert_intermediate_size": 26}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+MROPE = rope("default", mrope_section=[1, 1, 0], mrope_interleaved=True, partial_rotary_factor=0.25)
+GRANITE_4 = MULTIPLIERS | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+GRANITE_4 |= {"mamba_n_heads": 8, "mamba_d_state": 10, "shared_intermediate_size": 26}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 6, "ssm_state_size": 20}
+NEMOTRON |= {"n_groups": 4, "hybrid_override_pattern": "M-M*EM", "num_hidden_layers": 6}
+NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 26}
+NEMOTRON |= {"n_routed_experts": 5, "routed_scaling_factor": 2.5, "layer_norm_epsilon": 0.01}
 CASES = {
+    "qwen3_5": ("qwen3_5", {"text_config": DELTA | MROPE, "vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": DELTA_MOE, "vision_config": QWEN_TOWER}),
+    "qwen3_5_text": (
+        "qwen3_5_text",
+        DELTA | {"attention_bias": True, "linear_conv_kernel_dim": 3, "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", DELTA_MOE),
+    "qwen3_next": ("qwen3_next", DELTA_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 3}),
+    "granitemoehybrid, dense, groups, biases": (
+        "granitemoehybrid",
+        GRANITE_4
+        | {"num_local_experts": 0, "mamba_n_groups": 2, "mamba_proj_bias": True}
+        | {"mamba_conv_bias": False, "mamba_d_conv": 2, "mamba_expand": 1},
+    ),
+    "granitemoehybrid, only attention": (
+        "granitemoehybrid",
+        GRANITE_4 | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
     "llama": ("llama", {}),
     "llama, tied, fp32": ("llama", {"tie_word_embeddings": True, "dtype": torch.float32}),
     "llama, biases, fp16": (

@@ -93,10 +93,11 @@ class Alternating(Constraint):
         self._tokens.append(token)
 
 
-@pytest.fixture(scope="module", params=["tiny_model", "windowed_model"])
+@pytest.fixture(scope="module", params=["tiny_model", "windowed_model", "recurrent_model"])
 def engine(request):
     model = request.getfixturevalue(request.param)
-    return LocalEngine(model, backend="cpu", kv_tokens=160, threads=1)
+    kv_tokens = 1600 if request.param == "recurrent_model" else 160
+    return LocalEngine(model, backend="cpu", kv_tokens=kv_tokens, threads=1)
 
 
 @pytest.mark.parametrize("seed", range(24))

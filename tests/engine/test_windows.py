@@ -10,7 +10,7 @@ from tests.engine.test_scheduler import Rig, expected_output, kv_of, quick, stop
 from tests.support.engines import LocalEngine, random_tokens
 from warmturn.decode.pins import PinManager
 from warmturn.engine.cache_groups import CacheGroups
-from warmturn.engine.kv_cache.windows import new_kv_cache
+from warmturn.engine.kv_cache.factory import new_kv_cache
 from warmturn.engine.scheduler.request import Request, RequestStatus
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
@@ -31,7 +31,7 @@ class WindowedRig(Rig):
         scheduled = super().launch()
         if scheduled.chunks:
             chunks = self.in_flight[-1].chunks
-            chunks[:] = [replace(chunk, window_pages=dict(chunk.window_pages)) for chunk in chunks]
+            chunks[:] = [replace(chunk, blocks=dict(chunk.blocks)) for chunk in chunks]
         return scheduled
 
     def advance(self, scheduled):
@@ -40,7 +40,7 @@ class WindowedRig(Rig):
             kv = self.read(chunk.pages, chunk.start + len(chunk.tokens))
             for position in range(max(chunk.start - self.groups.window + 1, 0), len(kv)):
                 index, slot = divmod(position, PAGE_TOKENS)
-                for group, page in enumerate(chunk.window_pages[index]):
+                for group, page in enumerate(chunk.blocks[index]):
                     if position >= chunk.start:
                         self.memory[page][slot] = group, kv[position]
                     assert self.memory[page][slot] == (group, kv[position])
@@ -53,8 +53,9 @@ class WindowedRig(Rig):
             source = WindowedRig(1024, self.groups.window, self.groups.count)
             source.turn(wanted, None)
         hit, start = source.kv_cache.match(Request(wanted, b""), len(wanted)), request.num_computed
-        with source.kv_cache.export_pages(hit, start, hit.tokens) as pages:
-            targets = self.kv_cache.import_pages(request.kv, start, hit.tokens, len(pages))
+        with source.kv_cache.export_pages(hit, start, hit.tokens) as offer:
+            targets = self.kv_cache.import_pages(request.kv, start, hit.tokens, offer)
+            pages = offer.pages
             for page, target in zip(pages, targets, strict=True):
                 self.memory[target] = [None] * PAGE_TOKENS if fails else list(source.memory[page])
         self.scheduler.resume(request, start if fails else max(start, hit.tokens))
@@ -102,8 +103,10 @@ def test_no_wrong_page_and_no_leak_under_random_events(seed, mode):
     kv_tokens = chance.choice([448, 640, 2048])
     caching = seed % 5 > 0
     rig = WindowedRig(kv_tokens, window, chance.choice([2, 4]), budget, caching, **lookahead)
-    peer = WindowedRig(640, window, rig.groups.count)
+    run_random_events(rig, WindowedRig(640, window, rig.groups.count), chance, mode, caching)
 
+
+def run_random_events(rig, peer, chance, mode, caching):
     def disturb():
         live = [request for request in rig.requests if request.status is not RequestStatus.CLOSED]
         if len(live) < 5 and chance.random() < 0.15:
@@ -118,7 +121,9 @@ def test_no_wrong_page_and_no_leak_under_random_events(seed, mode):
                 rig.scheduler.close(request)
                 if caching and chance.random() < 0.3:
                     hit = rig.kv_cache.match(request, len(request.tokens))
-                    rig.pins.append((rig.kv_cache.pin(hit, kv_tokens), request, hit.tokens))
+                    rig.pins.append(
+                        (rig.kv_cache.pin(hit, rig.kv_cache.capacity), request, hit.tokens)
+                    )
             elif request.status is RequestStatus.RESERVED and chance.random() < 0.3:
                 peer.turn(request.prompt[: chance.randint(1, 500)], None)
                 rig.pull(request, peer, fails=chance.random() < 0.3)

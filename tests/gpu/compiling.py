@@ -5,6 +5,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +15,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tests.gpu.configs import FP8, PUBLISHED, shape
-from warmturn.engine.kernels.cuda import attention, backend, experts, linear, rows
-from warmturn.engine.kernels.interface import Batch, ExpertWeights, KernelConfig, Matrix
-from warmturn.engine.spec import MLASpec
+from warmturn.engine.kernels.cuda import attention, backend, experts, linear, recurrent, rows
+from warmturn.engine.kernels.interface import (
+    Batch,
+    ExpertWeights,
+    KernelConfig,
+    Matrix,
+    StateTables,
+)
+from warmturn.engine.spec import MLASpec, is_gated
 
 # The least that any GPU since Ampere gives a block.
 SHARED_BYTES = 99 << 10
@@ -85,7 +92,9 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     kernels.rms_norm(normed, residual, vector, 1e-5)
     kernels.rms_norm(residual, normed, vector, 1e-5, accumulate=True)
     activation = spec.layers[0].mlp.activation
-    kernels.linear(intermediate, normed, matrix(size, hidden_size, True, None, activation))
+    kernels.linear(
+        intermediate, normed, matrix(size, hidden_size, is_gated(activation), None, activation)
+    )
     kernels.linear(residual, intermediate, matrix(hidden_size, size), accumulate=True)
     kernels.linear(buffer(spec.vocab_size, torch.float32), residual, head)
     if isinstance(attention, MLASpec):
@@ -117,13 +126,22 @@ def launch_everything(spec, dtype, kv_dtype, spans):
         for window in (None, *spec.windows):
             options = {"window": window, "sinks": vector if attention.sinks else None}
             kernels.paged_attention(buffer(queries), qkv, batch, 0, attention.scale, **options)
+    for layer in spec.recurrent_layers:
+        states = StateTables(torch.empty(2, 150, dtype=torch.int32), positions, positions)
+        own, mixed = (replace(batch, states=states), 1, layer, vector), buffer(layer.qkv_size)
+        gates = buffer(layer.gates_per_head * layer.num_heads, torch.float32)
+        kernels.causal_conv(mixed, mixed, *own)
+        kernels.scan(scanned := buffer(layer.values_size), mixed, gates, *own)
+        kernels.multiply(scanned, scanned, "silu")
     for moe in spec.moe_layers:
         choices = buffer(moe.top_k, torch.int32), buffer(moe.top_k, torch.float32)
         bias = vector if moe.routing.sigmoid else None
         kernels.route(*choices, buffer(moe.num_experts, torch.float32), moe.routing, bias)
         biases = vector if moe.names.interleaved else None
         matrices = (
-            matrix(moe.intermediate_size, hidden_size, True, biases, moe.activation),
+            matrix(
+                moe.intermediate_size, hidden_size, is_gated(moe.activation), biases, moe.activation
+            ),
             matrix(hidden_size, moe.intermediate_size, bias=biases),
         )
         expert_weights = ExpertWeights(*matrices, torch.empty(moe.num_experts, dtype=torch.int32))
@@ -159,11 +177,11 @@ def test_other_numbers_of_rows_find_their_kernels_ready(compiled, name):
 
 
 def test_the_published_models_launch_every_kernel(compiled):
-    for name in ("Llama-3.1-8B", "DeepSeek-V3", "MiniMax-M2", "Ministral-3-3B"):
+    for name in ("Llama-3.1-8B", "DeepSeek-V3", "MiniMax-M2", "Ministral-3-3B", "Qwen3.5-35B-A3B"):
         for spans in ([range(1)], [range(700)]):
             launch_everything(PUBLISHED[name], BF16, BF16, spans)
     launched = set()
-    for module in (attention, experts, linear, rows):
+    for module in (attention, experts, linear, recurrent, rows):
         with open(module.__file__) as source:
             launched |= set(re.findall(r"^ +(_\w+)\[", source.read(), re.MULTILINE))
     assert {kernel.name for kernel in compiled.values()} == launched

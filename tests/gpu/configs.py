@@ -10,7 +10,9 @@ from warmturn.engine.spec import (
     AttentionSpec,
     ExpertNames,
     ExpertRouting,
+    GatedDeltaSpec,
     LayerSpec,
+    Mamba2Spec,
     MLASpec,
     MLPSpec,
     ModelSpec,
@@ -42,15 +44,16 @@ def shape(
     sizes=(275, 72, 100),
     moe=None,
     activation="silu",
+    recurrent=None,
     **changes,
 ):
-    """Two layers, the second with `moe`. `sizes` are the vocabulary's, hidden and intermediate."""
+    """Two layers, the second with `recurrent` and `moe`. `sizes`: vocabulary, hidden, MLP."""
     scale = 0.7 * dim**-0.5  # not what a library would assume
     attention = AttentionSpec(heads, kv_heads, dim, scale)
     if rank:
         attention = MLASpec(heads, rank, 26, 14, dim, 18, scale, interleaved=False)
     dense = LayerSpec(replace(attention, **changes), MLPSpec(sizes[2], activation=activation))
-    layers = (dense, dense._replace(mlp=moe or dense.mlp))
+    layers = (dense, LayerSpec(recurrent or dense.attention, moe or dense.mlp))
     return ModelSpec(*sizes[:2], layers, 1e-5, RopeSpec((), 1.0, 1 << 17), tied_embeddings=False)
 
 
@@ -98,6 +101,26 @@ PUBLISHED = {
     ),
     "Ministral-3-3B": shape(
         32, 8, 128, sizes=(131072, 3072, 9216), query_scaling=QueryScaling(0.1, 16384)
+    ),
+    "Qwen3.5-35B-A3B": shape(
+        16,
+        2,
+        256,
+        sizes=(248320, 2048, 512),
+        moe=moe_spec(256, 8, 512),
+        recurrent=GatedDeltaSpec(16, 32, 128, 128, 4),
+        qk_norm=True,
+        output_gate=True,
+        unrotated_dim=192,
+    ),
+    "Nemotron-3-Nano-30B-A3B": shape(
+        32,
+        2,
+        128,
+        sizes=(131072, 2688, 3712),
+        moe=replace(moe_spec(128, 6, 1856, ExpertRouting(True, True)), activation="relu2"),
+        activation="relu2",
+        recurrent=Mamba2Spec(8, 64, 128, 64, 4),
     ),
     "DeepSeek-V3": shape(
         128,

@@ -55,8 +55,21 @@ _SETTINGS |= {
         "rope_parameters": {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
     },
 }
+_DELTA = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
+_SETTINGS |= {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _SETTINGS["qwen3_moe"] | {"shared_expert_intermediate_size": 26},
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": ["attention", "mamba"], "mamba_n_heads": 3, "mamba_d_state": 10}
+    | {"mamba_expand": 1, "num_local_experts": 0, "shared_intermediate_size": 26},
+    "nemotron_h": {"hybrid_override_pattern": "ME*-", "mamba_num_heads": 4, "n_groups": 2}
+    | {"mamba_head_dim": 6, "ssm_state_size": 20, "n_routed_experts": 5}
+    | {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 26},
+}
 # These only give other names to another family.
 _ALIASES = {"gemma3", "kimi_k2", "kimi_k25", "mistral3"}
+_ALIASES |= {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}
 FAMILIES = [family for family in families() if family not in _ALIASES]
 
 
@@ -85,6 +98,10 @@ class _MadeUpWeights:
         return values[rows, columns].to(self.dtype).contiguous()
 
     def vector(self, name, *shape):
+        if name.endswith("A_log"):
+            return torch.linspace(-5, 0, *shape)
+        if name.endswith("linear_attn.norm.weight"):
+            return 1 + 0.3 * _noise(name, shape)
         return ("norm" in name) * self._unit_norm + 0.3 * _noise(name, shape)
 
     def check(self, *tensor):

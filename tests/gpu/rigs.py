@@ -15,7 +15,7 @@ from tests.simulated.kernels import SimulatedKernels
 from warmturn.engine.cpu.runner import CpuRunner
 from warmturn.engine.cuda.runner import CudaRunner
 from warmturn.engine.kernels.reference import ReferenceKernels
-from warmturn.engine.kv_cache.windows import new_kv_cache
+from warmturn.engine.kv_cache.factory import new_kv_cache
 from warmturn.engine.scheduler.request import Failed, Progress, Request, RequestStatus
 from warmturn.engine.scheduler.scheduler import Scheduler
 from warmturn.engine.step import Chunk, PromptLogprobsRequest, SamplingMetadata, SchedulerOutput
@@ -59,7 +59,7 @@ class Gpu:
         kernels = self.kernels(device, tiny_spec(family))
         model = tiny_decoder(family, kernels, self.dtype)
         runner = CudaRunner(model, kernels, device, kv_dtype=self.dtype, **(SIZES | sizes))
-        runner.allocate(pages * model.spec.cache_groups.count)
+        runner.allocate(pages * model.spec.cache_groups.count + 12 * runner.state_pages)
         return runner
 
     def assert_as_reference(self, family, sequences):
@@ -69,9 +69,12 @@ class Gpu:
         model = tiny_decoder(family, kernels, self.dtype)
         groups = model.spec.cache_groups.count
         windows = {index: range(8 + index, 8 * groups, 8) for index in range(8 * (groups > 1))}
-        reference = CpuRunner(model, kernels, pages=8 * groups, kv_dtype=self.dtype, **sizes)
+        spare = model.spec.state_pages(kernels.page_bytes(model.spec, self.dtype))
+        reference = CpuRunner(
+            model, kernels, pages=8 * groups + spare, kv_dtype=self.dtype, **sizes
+        )
         for tokens, logprobs in sequences:
-            chunk = replace(whole_prompt(tokens), pages=range(8), window_pages=windows)
+            chunk = replace(whole_prompt(tokens), pages=range(8), blocks=windows)
             (output,) = reference.execute(SchedulerOutput(chunks=[chunk]))
             expected = logits_of((output.prompt_logprobs + output.logprobs)[-len(logprobs) :])
             difference = np.linalg.norm(logits_of(logprobs) - expected, axis=1)
@@ -117,7 +120,10 @@ class Driver:
         self.runner, self.logprobs, self.errors = runner, defaultdict(list), {}
         costs = SimpleNamespace(step=[], step_budget=1, max_step_tokens=runner.max_tokens)
         self.kv_cache = new_kv_cache(
-            runner.model.spec.cache_groups, len(runner.cache), runner.max_tokens
+            runner.model.spec.cache_groups,
+            len(runner.cache),
+            runner.max_tokens,
+            state_pages=runner.state_pages,
         )
         self.scheduler = Scheduler(self.kv_cache, costs, runner.max_sequences, self._notify)
 

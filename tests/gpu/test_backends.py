@@ -31,8 +31,9 @@ def test_the_shapes_of_published_models_pass(load, caplog, model, kv_dtype):
     assert "failed its check" not in caplog.text
 
 
-def test_a_model_with_mla_and_moe_passes(either_kernels):
-    config = kernel_config(tiny_spec("deepseek_v3"))
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "nemotron_h"])
+def test_models_with_mla_moe_and_recurrent_layers_pass(either_kernels, family):
+    config = kernel_config(tiny_spec(family))
     check_kernels(either_kernels(config), config)
 
 

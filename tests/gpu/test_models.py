@@ -5,7 +5,7 @@ import torch
 
 from tests.gpu.configs import HALVES, kernel_config, sized
 from tests.gpu.families import FAMILIES, tiny_decoder, tiny_spec
-from warmturn.engine.kernels.interface import PADDING, Batch
+from warmturn.engine.kernels.interface import PADDING, Batch, StateTables
 from warmturn.engine.kernels.reference import ReferenceKernels
 from warmturn.engine.layers.activations import Activations
 
@@ -23,7 +23,9 @@ def all_logits(family, kernels, dtype, kv_dtype):
     model = tiny_decoder(family, kernels, dtype)
     spec, to_device, results = model.spec, kernels.to_device, []
     count = 3 * TABLE * spec.cache_groups.count
-    cache = to_device(torch.zeros(count, *kernels.page_shape(spec), dtype=kv_dtype))
+    width = spec.state_pages(kernels.page_bytes(spec, kv_dtype))
+    blocks = to_device(count + torch.arange(count * width).int().view(count, width))
+    cache = to_device(torch.zeros(count * (1 + width), *kernels.page_shape(spec), dtype=kv_dtype))
     by_group = torch.arange(count).flip(0).int().view(-1, 3 * TABLE)
     pages, window_pages = by_group[0], to_device(by_group[1:])
     for step in STEPS:
@@ -36,7 +38,11 @@ def all_logits(family, kernels, dtype, kv_dtype):
         angles = (positions[:, None] * torch.tensor(rope.frequencies) for rope in spec.ropes)
         rotation, *others = (to_device(torch.cat((a.cos(), a.sin()), 1)) for a in angles)
         own = map(to_device, ((positions * 37 + tables) % 275, positions, tables, pages))
-        batch = Batch(*own, rotation, cache, plan, *others, window_pages=window_pages)
+        places = (to_device(tables + (positions - back) // 16) for back in (0, 1))
+        states = StateTables(blocks, next(places), next(places).where(to_device(positions) > 0, -1))
+        batch = Batch(
+            *own, rotation, cache, plan, *others, window_pages=window_pages, states=states
+        )
         x = Activations.allocate(spec, len(rows), kernels.dtype, kernels.device)
         model.forward(x, batch, kv_only=False)
         model.logits(logits := x.residual.new_empty(len(rows), spec.vocab_size), x.residual)

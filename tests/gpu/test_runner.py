@@ -34,7 +34,10 @@ class Late(Rising):
         return super().allowed()
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gemma3_text", "gpt_oss", "minimax_m2"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "deepseek_v3", "gemma3_text", "gpt_oss", "minimax_m2", "qwen3_5_text", "nemotron_h"],
+)
 def test_graphs_give_the_references_logits_while_requests_come_and_go(gpu, family):
     runner = gpu.runner(family, pages=9)
     runner.warm_up(Sampling(logprobs=2))

@@ -71,6 +71,7 @@ def _without_padding(name, launch, arguments):
             arguments[0][live:] = 0
         fields = ("ids", "positions", "tables", "rotation")
         batch = replace(batch, **{field: getattr(batch, field)[:live] for field in fields})
+        batch = replace(batch, states=batch.states and batch.states.rows(slice(live)))
         arguments = [*(rows[:live] for rows in arguments[:index]), batch, *arguments[index + 1 :]]
     if len(arguments[0]):
         launch(*arguments)

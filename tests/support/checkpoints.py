@@ -80,6 +80,16 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
         weight.data = 1 + 0.3 * noise if "norm" in name else 0.15 * noise
         if name.endswith(("sinks", "gate_up_proj_bias")):  # so that gpt-oss's clamps are reached
             weight.data = 4 * noise
+        if name.endswith("A_log"):  # so that some heads forget within a page, and some hardly ever
+            weight.data = torch.linspace(-7, 1, len(weight))
+        if name.endswith(("conv1d.weight", "dt_bias", ".D")):
+            weight.data = 0.6 * noise
+        if (
+            "norm" in name
+            and "linear_attn" not in name
+            and family.startswith(("qwen3_5", "qwen3_n"))
+        ):
+            weight.data -= 1  # they are stored as offsets from one
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))

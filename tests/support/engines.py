@@ -3,7 +3,7 @@
 import random
 
 from warmturn.common.settings import CommonSettings, EngineSettings
-from warmturn.engine.kv_cache.windows import new_kv_cache
+from warmturn.engine.kv_cache.factory import new_kv_cache
 from warmturn.engine.multi_step import run_multi_step
 from warmturn.engine.scheduler.lookahead import Lookahead, Proposer
 from warmturn.engine.scheduler.request import Request, RequestStatus
@@ -59,7 +59,9 @@ class LocalEngine:
         """A new scheduler and a cold cache. With a proposer, it drafts and runs multi-step."""
         engine = self.engine
         groups, step_tokens = engine.runner.model.spec.cache_groups, engine.settings.step_tokens
-        self.kv_cache = new_kv_cache(groups, len(engine.pages), step_tokens)
+        self.kv_cache = new_kv_cache(
+            groups, len(engine.pages), step_tokens, state_pages=engine.runner.state_pages
+        )
         self.lookahead = proposer and Lookahead(self.kv_cache, self.costs, proposer)
         self.scheduler = Scheduler(
             self.kv_cache,

@@ -64,8 +64,9 @@ class _Platform:
         longest = self.spec.cache_groups.longest(kv_tokens, self.settings.step_tokens)
         return sizing.PoolSize(kv_tokens, min(size.max_model_len, longest))
 
-    def _pages(self, size: sizing.PoolSize) -> int:
-        return size.kv_tokens // PAGE_TOKENS * self.spec.cache_groups.count
+    def _pages(self, size: sizing.PoolSize, spec: ModelSpec, page_bytes: int) -> int:
+        pages = size.kv_tokens // PAGE_TOKENS * spec.cache_groups.count
+        return pages + sizing.state_reserve(spec, page_bytes)
 
 
 @dataclass
@@ -79,7 +80,8 @@ class CpuPlatform(_Platform):
 
     def start(self, model: Decoder, kernels: Kernels, kv_dtype: torch.dtype) -> RunnerSetup:
         size = self._agreed(self._size, model, kernels)
-        count, sizes = self._pages(size), self._batch_limits(size.max_model_len)
+        count = self._pages(size, model.spec, kernels.page_bytes(model.spec, kv_dtype))
+        sizes = self._batch_limits(size.max_model_len)
         runner = CpuRunner(model, kernels, pages=count, kv_dtype=kv_dtype, **sizes)
         self._load_home_shard(runner)
         pages = HostPages(runner.cache.flatten(1).view(torch.uint8).numpy())
@@ -104,7 +106,7 @@ class CudaPlatform(_Platform):
         if model.tp.all_min(kernels.capturable, self.torch_device) != kernels.capturable:
             raise StartupError("the tensor-parallel ranks have fallen back to different kernels")
         size = self._agreed(self._profile_run(runner, buffers), model, kernels)
-        runner.allocate(self._pages(size))
+        runner.allocate(self._pages(size, model.spec, runner.cache[0].nbytes))
         runner.warm_up(_COSTLIEST)
         graphs, seconds = len(runner.buckets.sizes), time.monotonic() - began
         log.info("measured memory and captured %d CUDA graphs in %.1f s", graphs, seconds)

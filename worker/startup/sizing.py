@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
 from ...common.settings import EngineSettings
+from ...engine.cache_groups import SEQUENCE_BLOCKS
 from ...engine.spec import INT8_GROUP, ModelSpec
 from ...wire.pages import PAGE_TOKENS, pages_for
 
@@ -43,6 +44,15 @@ def kv_cache_dtype(settings: EngineSettings, weights: str = "") -> str:
     return weights if settings.device == "cuda" else "float16"
 
 
+def state_reserve(spec: ModelSpec, page_bytes: int) -> int:
+    """The pages that a pool has beyond its KV tokens, so that recurrent state leaves them all.
+
+    They are one sequence's blocks, the runner's own, and the page that a hit is copied from.
+    """
+    block = spec.state_pages(page_bytes)
+    return block and (SEQUENCE_BLOCKS + 1) * block + 1
+
+
 def fit(
     checkpoint: Checkpoint,
     spec: ModelSpec,
@@ -63,10 +73,11 @@ def fit(
     weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
     if settings.quantization == "int8":
         weights = parameters + 2 * parameters // INT8_GROUP
-    layers = spec.cache_groups.count * spec.cache_groups.layers_per_page
-    token_values = layers * spec.attention.kv_cache.values_per_token
-    page_bytes = PAGE_TOKENS * token_values * _bytes_of(kv_cache_dtype(settings))
-    room = memory // workers - weights - _WORKER_OVERHEAD_BYTES
+    groups = spec.cache_groups
+    token_values = groups.layers_per_page * spec.attention.kv_cache.values_per_token
+    one_page = PAGE_TOKENS * token_values * _bytes_of(kv_cache_dtype(settings))
+    page_bytes, states = one_page * groups.count, one_page * state_reserve(spec, one_page)
+    room = memory // workers - weights - states - _WORKER_OVERHEAD_BYTES
 
     if settings.kv_tokens:
         pages = pages_for(settings.kv_tokens)
@@ -79,12 +90,12 @@ def fit(
     kv_tokens = pages * PAGE_TOKENS
 
     if pages * page_bytes > room:
-        needed = workers * (weights + _WORKER_OVERHEAD_BYTES + pages * page_bytes)
+        needed = workers * (weights + states + _WORKER_OVERHEAD_BYTES + pages * page_bytes)
         remedies = ["lower --kv-tokens or --max-model-len"] if room > page_bytes else []
         remedies += ["run fewer workers, as with --prefill 0"] if workers > 1 else []
         raise StartupError(
             f"not enough memory: {_gib(needed)} is needed and {_gib(memory)} is available "
-            f"({workers} x [{_gib(weights)} of weights + {_gib(pages * page_bytes)} for "
+            f"({workers} x [{_gib(weights)} of weights + {_gib(states + pages * page_bytes)} for "
             f"{kv_tokens} KV tokens + {_gib(_WORKER_OVERHEAD_BYTES)}]); "
             + ", or ".join(remedies or ["use a smaller model"])
         )
@@ -114,7 +125,8 @@ def fit_gpu(
     context, fraction = spec.rope.context_length, settings.gpu_memory_utilization
     allowed = int(fraction * use.total) - use.peak - _GPU_CONTEXT_BYTES
     unclaimed = use.free - (use.peak - use.reserved)
-    room = min(allowed, unclaimed) - _GPU_LATER_BYTES
+    states = page_bytes * state_reserve(spec, page_bytes)
+    room = min(allowed, unclaimed) - states - _GPU_LATER_BYTES
     if settings.kv_tokens:
         pages = pages_for(settings.kv_tokens)
     else:

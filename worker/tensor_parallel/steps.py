@@ -79,14 +79,14 @@ def follow(runner: ModelRunner, step: FollowerStep) -> None:
     scheduled = SchedulerOutput(list(zip(step.copies[::2], step.copies[1::2], strict=True)))
     for chunk in step.chunks:
         logits = _ANY_LOGITS if chunk.needs_logits else None
-        width = len(chunk.window_pages) // max(len(chunk.window_indices), 1)
+        width = len(chunk.block_pages) // max(len(chunk.block_indices), 1)
         blocks = {
-            index: chunk.window_pages[place * width : (place + 1) * width]
-            for place, index in enumerate(chunk.window_indices)
+            index: chunk.block_pages[place * width : (place + 1) * width]
+            for place, index in enumerate(chunk.block_indices)
         }
         tokens = [0] * chunk.tokens
         scheduled.chunks.append(
-            Chunk(chunk.start, tokens, chunk.pages, None, logits, window_pages=blocks)
+            Chunk(chunk.start, tokens, chunk.pages, None, logits, blocks=blocks)
         )
     (runner.advance if step.advance else runner.execute)(scheduled)
 
@@ -96,13 +96,13 @@ def _describe(scheduled: SchedulerOutput, advance: bool) -> FollowerStep:
         copies=[page for copy in scheduled.copies for page in copy], advance=advance
     )
     for chunk in scheduled.chunks:
-        blocks = dict(chunk.window_pages)
+        blocks = dict(chunk.blocks)
         step.chunks.add(
             start=chunk.start,
             tokens=len(chunk.tokens),
             pages=chunk.pages,
             needs_logits=bool(chunk.sampling_metadata or chunk.prompt_logprobs),
-            window_indices=blocks,
-            window_pages=[page for block in blocks.values() for page in block],
+            block_indices=blocks,
+            block_pages=[page for block in blocks.values() for page in block],
         )
     return step

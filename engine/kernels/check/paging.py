@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ....wire.pages import PAGE_TOKENS, pages_for
-from ...spec import MLASpec, ModelSpec
+from ...spec import LayerSpec, MLASpec, ModelSpec
 from ..interface import CUDA_LAYOUT, PADDING, Batch, Kernels
 from .trial import Trial, agree, copy_for
 
@@ -24,7 +24,7 @@ class PagedBatch:
 
     def __init__(self, trial: Trial, spans: Sequence[range], padding: int = 0) -> None:
         self._trial = trial
-        layer = trial.config.spec.layers[0]._replace(attention=trial.config.spec.attention)
+        layer = LayerSpec(trial.config.spec.attention, None)
         self.spec = replace(trial.config.spec, layers=(layer, layer))
         # Each table has a spare page, as a prompt's has before its last chunk.
         starts = [0, *accumulate(pages_for(span.stop) + 1 for span in spans)]

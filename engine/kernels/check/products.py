@@ -2,8 +2,8 @@
 
 import torch
 
-from ...spec import Activation, AttentionSpec, MoESpec, QueryScaling
-from ..interface import ExpertWeights, Kernels
+from ...spec import Activation, AttentionSpec, MoESpec, QueryScaling, is_gated
+from ..interface import ExpertWeights, Factor, Kernels
 from .trial import Trial, copy_for
 
 
@@ -45,6 +45,19 @@ def post_norm(trial: Trial, hidden_size: int) -> None:
         return out
 
     trial.compare("rms_norm that accumulates", compute, fp32=True)
+
+
+def multiply(trial: Trial, width: int, kind: Factor, shape: tuple[int, ...]) -> None:
+    """`shape` is that of the factors, for three rows."""
+    x = trial.random(3, width)
+    given = 3 * (trial.random if len(shape) == 2 else trial.random_fp32)(*shape)
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        out, factors = copy_for(kernels, x), copy_for(kernels, given)
+        kernels.record(lambda: kernels.multiply(out, factors, kind))()
+        return out
+
+    trial.compare(f"multiply by {kind} factors", compute)
 
 
 def wide_qk_norm(trial: Trial, attention: AttentionSpec) -> None:
@@ -147,7 +160,8 @@ def experts(
     trial: Trial, rows: tuple[int, ...], moe: MoESpec, hidden_size: int, loaded: tuple[int, ...]
 ) -> None:
     count, device = len(loaded), trial.config.device
-    gate_up = trial.weights(count, 2 * moe.intermediate_size, hidden_size)
+    gated = is_gated(moe.activation)
+    gate_up = trial.weights(count, (1 + gated) * moe.intermediate_size, hidden_size)
     down = trial.weights(count, hidden_size, moe.intermediate_size)
     expert_map = torch.full((moe.num_experts,), -1, dtype=torch.int32, device=device)
     expert_map[list(loaded)] = torch.arange(count, dtype=torch.int32, device=device)
@@ -167,7 +181,7 @@ def experts(
     starts = [trial.random_fp32(size + 1, hidden_size) for size in rows]
 
     def compute(kernels: Kernels) -> torch.Tensor:
-        first = trial.pack(kernels, gate_up, gated=True, bias=biases[0], activation=moe.activation)
+        first = trial.pack(kernels, gate_up, gated=gated, bias=biases[0], activation=moe.activation)
         shard = ExpertWeights(first, trial.pack(kernels, down, bias=biases[1]), expert_map)
         outs = [start.clone() for start in starts]
 

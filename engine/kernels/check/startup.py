@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ...spec import MLASpec, MoESpec
+from ...spec import MLASpec, MoESpec, is_gated
 from ..interface import KernelConfig, Kernels
-from . import paging, products
+from . import paging, products, recurrent
 from .trial import Trial
 
 # On a CPU, matrices are cut to about this many weights, so that a worker starts quickly.
@@ -33,6 +33,8 @@ def check_kernels(kernels: Kernels, config: KernelConfig) -> None:
         paging.attend(trial, paged)
         if config.spec.windows:
             paging.attend(trial, paged, _WINDOW)
+    for spec in config.spec.recurrent_layers[:1]:
+        recurrent.check(trial, spec)
 
 
 def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
@@ -52,7 +54,11 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
     if spec.post_norms:
         products.post_norm(trial, hidden_size)
     for mlp in dict.fromkeys(filter(None, mlps)):
-        linear(mlp.intermediate_size, hidden_size, gated=True, activation=mlp.activation)
+        gated = is_gated(mlp.activation)
+        linear(mlp.intermediate_size, hidden_size, gated=gated, activation=mlp.activation)
+        if mlp.output_gate:
+            linear(1, hidden_size)
+            products.multiply(trial, mlp.intermediate_size, "sigmoid", (3, 1))
         linear(hidden_size, mlp.intermediate_size, **last)
     if isinstance(attention, MLASpec):
         q_rank, rank, nope = attention.q_lora_rank, attention.kv_lora_rank, attention.nope_dim
@@ -66,11 +72,22 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
             products.linear_by_head(trial, rows[-1], min(heads, 3), outputs, inputs)
     else:
         linear(attention.qkv_size, hidden_size, biased=True)
+        if attention.output_gate:
+            linear(size := attention.num_heads * attention.head_dim, hidden_size)
+            products.multiply(trial, size, "sigmoid", (3, size))
         if attention.wide_qk_norm:
             products.wide_qk_norm(trial, attention)
         if attention.query_scaling:
             products.scale_queries(trial, attention, attention.query_scaling)
     linear(hidden_size, attention.buffers()["attended"].columns, **last)
+    for layer in spec.recurrent_layers[:1]:
+        size = layer.values_size
+        linear(layer.qkv_size, hidden_size)
+        linear(size, hidden_size)
+        linear(layer.gates_per_head * layer.num_heads, hidden_size, fp32=True)
+        linear(hidden_size, size, **last)
+        products.multiply(trial, size, "silu", (3, size))
+        products.multiply(trial, size, "plain", (size,))
 
 
 def _check_moe(trial: Trial, moe: MoESpec, on_gpu: bool) -> None:

@@ -21,6 +21,7 @@ from ..interface import (
 )
 from . import experts as moe_kernels
 from . import linear as linear_kernels
+from . import recurrent as recurrent_kernels
 from . import rows as row_kernels
 from .attention import Operands, TritonAttention
 from .plan import DevicePlan, TritonPlan
@@ -39,6 +40,7 @@ class CudaKernels(Kernels):
     # These kernels need nothing from the backend. Each module has the launcher beside its kernel.
     embed = staticmethod(row_kernels.embed)
     rms_norm = staticmethod(row_kernels.rms_norm)
+    multiply = staticmethod(row_kernels.multiply)
     qk_mean_squares = staticmethod(row_kernels.qk_mean_squares)
     qk_norm = staticmethod(row_kernels.qk_norm)
     scale_queries = staticmethod(row_kernels.scale_queries)
@@ -46,6 +48,8 @@ class CudaKernels(Kernels):
     store_latent = staticmethod(row_kernels.store_latent)
     linear = staticmethod(linear_kernels.linear)
     linear_by_head = staticmethod(linear_kernels.linear_by_head)
+    causal_conv = staticmethod(recurrent_kernels.causal_conv)
+    scan = staticmethod(recurrent_kernels.scan)
     route = staticmethod(moe_kernels.route)
     experts = staticmethod(moe_kernels.experts)
 

@@ -17,6 +17,7 @@ from .tiles import (
     covering,
     gate_of,
     has_rows,
+    has_up_rows,
     multiply,
     own_tile,
     tiling,
@@ -126,7 +127,7 @@ def _multiply(
         ranks = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = ranks < tl.load(counts + index)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, live, 0)
-        first = index.to(tl.int64) * (2 * OUTPUTS if GATE != "" else OUTPUTS)
+        first = index.to(tl.int64) * (2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS)
         own, rows = weights + first * INPUTS, pairs // PAIRS_PER_ROW
         biases = bias if bias is None else bias + first
         result = multiply(x, rows, live, own, biases, columns, OUTPUTS, INPUTS, GATE, BLOCK_K)

@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 
 from ..interface import Matrix
-from .tiles import FEW_ROWS, activate, blocks_for, gate_of, has_rows, multiply, own_tile, tiling
+from .tiles import (
+    FEW_ROWS,
+    activate,
+    blocks_for,
+    gate_of,
+    has_rows,
+    has_up_rows,
+    multiply,
+    own_tile,
+    relu2,
+    tiling,
+)
 
 _FINISH_BLOCK = 1024
 
@@ -28,7 +39,7 @@ def linear(
         sizes = tiling(height, outputs, matrix.inputs, gate_of(matrix), weights.itemsize)
         tiles = blocks_for(rows, height) * blocks_for(outputs, sizes["BLOCK_N"])
         _linear[(tiles,)](out, x, weights, matrix.bias, rows, scale, accumulate, **sizes)
-    elif matrix.gated or matrix.bias is not None or scale != 1 or accumulate:
+    elif gate_of(matrix) or matrix.bias is not None or scale != 1 or accumulate:
         product, grid = torch.mm(x, weights.T), (rows, blocks_for(outputs, _FINISH_BLOCK))
         constants = (accumulate, outputs, gate_of(matrix), _FINISH_BLOCK)
         _finish[grid](out, product, matrix.bias, scale, *constants)
@@ -89,10 +100,12 @@ def _finish(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted = columns < OUTPUTS
-    source = product + row * (2 * OUTPUTS if GATE != "" else OUTPUTS)
+    source = product + row * (2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS)
     result = _biased(source, bias, columns, wanted)
-    if GATE != "":
+    if has_up_rows(GATE):
         result = activate(result, _biased(source, bias, OUTPUTS + columns, wanted), GATE)
+    elif GATE == "relu2":
+        result = relu2(result)
     result *= scale
     target = out + row * OUTPUTS + columns
     if ACCUMULATE:

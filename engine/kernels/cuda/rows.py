@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ....wire.pages import PAGE_TOKENS
 from ...spec import QueryScaling
-from ..interface import Batch, Matrix
+from ..interface import Batch, Factor, Matrix
 from .tiles import blocks_for, covering, has_rows, warps_for
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
@@ -73,12 +73,40 @@ def _norm(
     tl.store(target, result, columns < SIZE)
 
 
+def multiply(x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
+    if has_rows(x):
+        strides = (factors.shape[1] if factors.dim() == 2 else 0, int(factors.shape[-1] > 1))
+        grid = (len(x), blocks_for(x.shape[1], _BLOCK))
+        _multiply_rows[grid](x, factors, kind, x.shape[1], *strides, _BLOCK)
+
+
+@triton.jit(do_not_specialize_on_alignment=["factors"])
+def _multiply_rows(
+    x: tl.tensor,
+    factors: tl.tensor,
+    KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, target = columns < WIDTH, x + row * WIDTH + columns
+    factor = tl.load(factors + row * ROW_STRIDE + columns * COLUMN_STRIDE, real, 0.0).to(tl.float32)
+    if KIND == "sigmoid":
+        factor = tl.sigmoid(factor)
+    elif KIND == "silu":
+        factor *= tl.sigmoid(factor)
+    tl.store(target, tl.load(target, real).to(tl.float32) * factor, real)
+
+
 def qk_mean_squares(
     out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
 ) -> None:
     if has_rows(out, qkv):
         sizes = (qkv.shape[1], queries, keys, covering(max(queries, keys)))
-        _mean_squares[(len(qkv), 2)](out, qkv, float(share), *sizes, num_warps=warps_for(queries))
+        grid = (len(qkv), 2 if keys else 1)
+        _mean_squares[grid](out, qkv, float(share), *sizes, num_warps=warps_for(queries))
 
 
 def qk_norm(

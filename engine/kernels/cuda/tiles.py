@@ -56,13 +56,18 @@ def inside(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 def gate_of(matrix: Matrix) -> str:
     """The `GATE` of a kernel: the matrix's activation, or nothing."""
-    return matrix.activation if matrix.gated else ""
+    return matrix.activation if matrix.gated or matrix.activation == "relu2" else ""
+
+
+@triton.constexpr_function
+def has_up_rows(gate: str) -> bool:
+    return gate not in ("", "relu2")
 
 
 @cache
 def tiling(height: int, outputs: int, inputs: int, gate: str, itemsize: int) -> dict[str, Any]:
     """Returns the launch constants for tiles of `height` rows. They fit 99 KiB of shared memory."""
-    gated = bool(gate)
+    gated = has_up_rows(gate)
     if height <= FEW_ROWS:
         # Reading the weights is all that counts: narrow tiles give every multiprocessor some,
         # and deep ones keep enough bytes in flight.
@@ -119,18 +124,25 @@ def multiply(
         in_bounds = deep[:, None] & wanted[None, :]
         values = tl.load(left, live[:, None] & deep[None, :], 0.0)
         total = tl.dot(values, tl.load(right, in_bounds, 0.0), total, input_precision="ieee")
-        if GATE != "":
+        if has_up_rows(GATE):
             ups = tl.load(right + OUTPUTS * INPUTS, in_bounds, 0.0)
             up = tl.dot(values, ups, up, input_precision="ieee")
         left += BLOCK_K
         right += BLOCK_K
     if bias is not None:
         total += tl.load(bias + columns, wanted, 0.0)[None, :]
-        if GATE != "":
+        if has_up_rows(GATE):
             up += tl.load(bias + OUTPUTS + columns, wanted, 0.0)[None, :]
-    if GATE != "":
+    if has_up_rows(GATE):
         total = activate(total, up, GATE)
+    elif GATE == "relu2":
+        total = relu2(total)
     return total
+
+
+@triton.jit
+def relu2(values: tl.tensor) -> tl.tensor:
+    return tl.where(values < 0, 0.0, values * values)
 
 
 @triton.jit

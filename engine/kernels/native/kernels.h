@@ -19,6 +19,7 @@ namespace {
 #include "segment.h"
 #include "attention.h"
 #include "latent.h"
+#include "recurrent.h"
 #include "sampling.h"
 #include "peak.h"
 // clang-format on
@@ -42,6 +43,7 @@ const InstructionSet kernels = {
         OPERATION(Embed, embed),
         OPERATION(RmsNorm, rms_norm),
         OPERATION(Linear, linear),
+        OPERATION(MultiplyRows, multiply_rows),
         OPERATION(QkMeanSquares, qk_mean_squares),
         OPERATION(QkNorm, qk_norm),
         OPERATION(ScaleQueries, scale_queries),
@@ -50,6 +52,8 @@ const InstructionSet kernels = {
         OPERATION(LinearByHead, linear_by_head),
         OPERATION(StoreLatent, store_latent),
         OPERATION(MlaAttention, mla_attention),
+        OPERATION(CausalConv, causal_conv),
+        OPERATION(Scan, scan),
         OPERATION(Route, route),
         OPERATION(Experts, experts),
         OPERATION(Sample, sample),

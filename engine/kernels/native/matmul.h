@@ -62,6 +62,7 @@ void finish_tile(const Linear& a, Floats (*sums)[2], int64_t expert, int64_t fir
       float* out = a.out + (first + row) * outputs + column;
       Floats value = sums[row][half] + bias;
       if (a.matrix.gated()) value = activate(a.matrix.gate, value, sums[row][1] + up_bias);
+      if (a.matrix.gate == Gate::relu2) value = select(value < 0.0f, Floats{}, value * value);
       value *= float(a.scale);
       store_up_to(out, a.accumulate ? value + load_up_to(out, left) : value, left);
     }

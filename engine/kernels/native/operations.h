@@ -21,17 +21,19 @@ constexpr int kPageTokens = 16;
 enum class Type : int64_t { float32, float16, bfloat16, float8, int8 };
 
 // The activations that ../../spec.py describes.
-enum class Gate : int64_t { none, silu, gelu_tanh, clamped_swiglu };
+enum class Gate : int64_t { none, silu, gelu_tanh, clamped_swiglu, relu2 };
+
+enum class Factor : int64_t { plain, sigmoid, silu };
 
 // `outputs` by `inputs` weights, packed in panels as panels.h describes.
 struct Matrix {
   char* data;
   Type type;
   int64_t outputs, inputs;
-  Gate gate;      // with one, an output comes from two rows of weights
+  Gate gate;      // if `gated`, an output comes from two rows of weights
   int64_t bytes;  // the distance to the next expert's matrix
 
-  bool gated() const { return gate != Gate::none; }
+  bool gated() const { return gate != Gate::none && gate != Gate::relu2; }
 };
 
 // One layer of the page pool. A page holds, for each KV head, values [token][dim] and then keys
@@ -47,6 +49,16 @@ struct Cache {
 struct Batch {
   int64_t rows;
   const int32_t *positions, *tables, *pages;
+};
+
+// One recurrent layer of the state blocks: see `StateLayout` in ../../cache_groups.py, and
+// `StateTables` in ../interface.py.
+struct States {
+  char* data;
+  int64_t page_bytes, page_floats;
+  int64_t state, keys, updates, decays, inputs;  // where each starts in a block
+  int64_t block_pages;
+  const int32_t *pages, *own, *previous;
 };
 
 struct Pack {
@@ -69,6 +81,13 @@ struct RmsNorm {
   int64_t rows, width;
   double eps;
   int64_t accumulate;
+};
+
+struct MultiplyRows {
+  float* x;
+  const float* factors;
+  int64_t rows, width, row_stride, column_stride;
+  Factor kind;
 };
 
 struct QkMeanSquares {
@@ -145,6 +164,22 @@ struct MlaAttention {
   int64_t rank;
 };
 
+struct CausalConv {
+  float* out;
+  const float *x, *weights;
+  int64_t width, size;
+  States states;
+  Batch batch;
+};
+
+struct Scan {
+  float* out;
+  const float *qkv, *gates, *by_head;
+  int64_t is_delta, key_heads, heads, key_dim, value_dim;
+  States states;
+  Batch batch;
+};
+
 struct Route {
   int32_t* chosen;
   float* weights;
@@ -196,7 +231,7 @@ struct Operation {
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 17;
+constexpr int kOperations = 20;
 
 struct InstructionSet {
   const char* name;

@@ -24,6 +24,20 @@ void rms_norm(const RmsNorm& a) {
   });
 }
 
+void multiply_rows(const MultiplyRows& a) {
+  for_rows(a.rows, [&](int64_t row) {
+    float* x = a.x + row * a.width;
+    const float* factors = a.factors + row * a.row_stride;
+    for (int64_t i = 0; i < a.width; i += kLanes) {
+      const int64_t left = a.width - i;
+      const Floats factor = a.column_stride ? load_up_to(factors + i, left) : splat(*factors);
+      Floats value = load_up_to(x + i, left);
+      if (a.kind != Factor::sigmoid) value *= factor;
+      store_up_to(x + i, a.kind == Factor::plain ? value : times_sigmoid(value, factor), left);
+    }
+  });
+}
+
 void qk_mean_squares(const QkMeanSquares& a) {
   for_rows(a.rows, [&](int64_t row) {
     const float* x = a.qkv + row * a.width;
