@@ -1,6 +1,7 @@
-"""Compares a short turn's TTFT after a long history with a first turn's, on Gemma-3-1B's shape.
+"""Compares a short turn's TTFT after a long history with a first turn's, on a hybrid model.
 
-The random weights are written to FOLDER, where `make benchmark MODEL=FOLDER` can use them too.
+Random weights of the published shape are written to FOLDER,
+where `make benchmark MODEL=FOLDER` can use them too.
 """
 
 import argparse
@@ -17,10 +18,8 @@ from .speed.streams import complete
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # prompts are token ids, so any will do
 TURN = 32
-
-
-def write_gemma(folder: Path) -> None:
-    config = transformers.Gemma3TextConfig(
+SHAPES = {
+    "gemma-3-1b": transformers.Gemma3TextConfig(
         vocab_size=262144,
         hidden_size=1152,
         intermediate_size=6912,
@@ -28,7 +27,20 @@ def write_gemma(folder: Path) -> None:
         num_key_value_heads=1,
         sliding_window=512,
         max_position_embeddings=32768,
-    )
+    ),
+    "qwen3.5-0.8b": transformers.Qwen3_5TextConfig(
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+}
+
+
+def write_weights(config: transformers.PreTrainedConfig, folder: Path) -> None:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
@@ -37,12 +49,13 @@ def write_gemma(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--history", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if not (options.folder / "tokenizer.json").exists():
-        write_gemma(options.folder)
+        write_weights(SHAPES[options.shape], options.folder)
     (history,) = random_prompts(1, options.history)
     first, later = [], []
     with serve(str(options.folder), "--prefill=0") as server:

@@ -26,21 +26,29 @@ class CacheGroups:
     """
 
     places: tuple[tuple[int, int], ...]  # each attention layer's group, and its index in a page
-    layers_per_page: int
+    layers_per_page: int  # of the size of group 0's
     window: int  # the longest
 
     @classmethod
-    def of(cls, windows: Sequence[int | None]) -> Self:
-        """`windows` has each layer's. Too few windowed layers to fill a group are kept whole."""
+    def of(cls, windows: Sequence[int | None], full_size: int = 1, window_size: int = 1) -> Self:
+        """`windows` has each layer's, and the sizes are of one full and one windowed layer's KV.
+
+        If those are equal, too few windowed layers to fill a group are kept whole.
+        """
         count, full = len(windows), windows.count(None)
         size = count if 2 * full > count else full or math.ceil(count / _MOST_GROUPS_WITHOUT_FULL)
-        order = sorted(range(count), key=lambda index: size < count and windows[index] is not None)
-        places = tuple(divmod(order.index(layer), size) for layer in range(count))
-        return cls(places, size, max(window or 0 for window in windows))
+        first = others = size  # the layers in group 0, and in each other group
+        if full_size != window_size:
+            first, size = full, max(full, math.ceil(window_size / full_size))
+            others = size * full_size // window_size
+        order = sorted(range(count), key=lambda index: first < count and windows[index] is not None)
+        ranks = (order.index(layer) for layer in range(count))
+        places = ((0, n) if n < first else divmod(n - first + others, others) for n in ranks)
+        return cls(tuple(places), size, max(window or 0 for window in windows))
 
     @property
     def count(self) -> int:
-        return math.ceil(len(self.places) / self.layers_per_page)
+        return 1 + max(group for group, _ in self.places)
 
     @property
     def needed_behind(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from warmturn.common.settings import CommonSettings, EngineSettings
+from warmturn.engine.cache_groups import SEQUENCE_BLOCKS
 from warmturn.engine.step import Chunk, SamplingMetadata, SchedulerOutput
 from warmturn.wire import worker_pb2 as pb
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
@@ -50,6 +51,8 @@ def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Swe
     runner, sampling = engine.runner, pb.Sampling(**SAMPLING, repetition_penalty=1)
     # Unwritten pages would all be the system's one page of zeros, which stays in cache.
     runner.cache[:] = torch.randn(runner.cache.shape[1:]).to(runner.cache)
+    if runner.state_pages:
+        runner.cache[pool_tokens // PAGE_TOKENS :] = 0
 
     def step(batch: int, context: int) -> float:
         stride = pool_tokens // PAGE_TOKENS  # from one cache group's pages to the next's
@@ -59,6 +62,9 @@ def sweep(origin: Origin, settings: EngineSettings, passes: int) -> Iterator[Swe
             pages = [*range(index * own, index * own + pages_for(context))]
             blocks = (range(page + stride, len(runner.cache), stride) for page in pages)
             windows = dict(enumerate(filter(None, blocks)))
+            if width := runner.state_pages:  # the streams take turns with the few spare blocks
+                first = stride + index % SEQUENCE_BLOCKS * width
+                windows = {len(pages) - 1: range(first, first + width)}
             metadata = SamplingMetadata(sampling, index, tokens, [])
             chunks.append(Chunk(context - 1, tokens, pages, metadata, blocks=windows))
         start = time.perf_counter()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from warmturn.engine.spec import AttentionSpec, MLASpec, ModelSpec
+from warmturn.engine.spec import MLASpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,28 @@ class Demands:
     def decode(self, streams: int, context: float) -> Demand:
         context = self._seen(context)
         flops = 2 * (self._in_layers(1) + self._head) + self._attention_flops * context
+        flops += self._state_flops
         weights = (self._in_layers(streams) + self._head) * self.weight_bytes
-        return Demand(weights / streams + self._token_bytes * context, flops)
+        return Demand(weights / streams + self._token_bytes * context + 4 * self._state, flops)
 
     def prefill(self, tokens: int) -> Demand:
         """A prefill needs only the KV of the last layer, and one row of the LM head."""
         spec, layers = self.spec, len(self.spec.layers)
         context = fmean(map(self._seen, range(1, tokens + 1)))
-        whole = 2 * self._in_layers(1) + self._attention_flops * context
-        last = 2 * spec.hidden_size * spec.kv_values_per_token / layers
-        flops = whole * (layers - 1) / layers + last + 2 * self._head / tokens
+        whole = 2 * self._in_layers(1) + self._attention_flops * context + self._state_flops
+        last = 2 * spec.hidden_size * spec.attention.kv_cache.values_per_token
+        flops = whole * spec.last_caching_layer / layers + last + 2 * self._head / tokens
         return Demand((self._in_layers(tokens) + self._head) * self.weight_bytes / tokens, flops)
 
     def _seen(self, context: float) -> float:
         """How much of a context the average layer reads."""
-        each = (layer.attention for layer in self.spec.layers)
-        windows = (a.window if isinstance(a, AttentionSpec) else None for a in each)
-        return fmean(min(context, window or context) for window in windows)
+        return fmean(min(context, each.window or context) for each in self.spec.attention_layers)
 
     def _in_layers(self, rows: int) -> float:
         """How many of the layers' weights `rows` tokens use, if experts are chosen uniformly."""
         spec = self.spec
         common = spec.dense_parameters - self._head * (1 if spec.tied_embeddings else 2)
+        common -= spec.per_layer_embeddings
         if not spec.moe_layers:
             return common
         moe = spec.moe_layers[0]
@@ -54,6 +54,16 @@ class Demands:
     @property
     def _head(self) -> int:
         return self.spec.vocab_size * self.spec.hidden_size
+
+    @property
+    def _state(self) -> int:
+        """The fp32 values of all recurrent layers' state."""
+        return sum(layer.key_dim * layer.values_size for layer in self.spec.recurrent_layers)
+
+    @property
+    def _state_flops(self) -> int:
+        """A token updates the state and reads it."""
+        return 4 * self._state
 
     @property
     def _token_bytes(self) -> float:
@@ -67,4 +77,4 @@ class Demands:
             dims = attention.rotary_dim + attention.nope_dim + attention.v_head_dim
         else:
             dims = 2 * attention.head_dim
-        return 2 * len(self.spec.layers) * attention.num_heads * dims
+        return 2 * len(self.spec.attention_layers) * attention.num_heads * dims

@@ -94,7 +94,7 @@ class CpuDispatcher:
 
     def add(self, x: Activations) -> None:
         """It adds in rank order, so a token's result does not depend on the rank it runs on."""
-        residual = x.residual.numpy()
+        residual = x.expert_sums.numpy()
         for rank in range(self._size):
             if rank == self._rank:
                 residual += self._sums[rank]

@@ -31,7 +31,7 @@ class CpuRunner(ModelRunner):
     1. If every row needs logits, as in decode, one program runs the layers, the head and sampling.
     2. Otherwise the layers run first, and the rows that need logits are moved to the front and go
        through the head, LOGIT_ROWS at a time. If they are few, the first pass stops at storing the
-       last layer's KV, and only they go through the rest of that layer.
+       last KV, and only they go through the rest of the model.
 
     Invariants:
     - Programs hold bare addresses, so no buffer is reallocated, and loading experts drops them all.
@@ -90,7 +90,7 @@ class CpuRunner(ModelRunner):
         residual[: len(kept)] = residual[kept]
         if skips:
             self._inputs.keep(kept)
-            self._program(self._last_layer, len(kept))()
+            self._program(self._last_layers, len(kept))()
         for start in range(0, len(wanted), LOGIT_ROWS):
             part = wanted[start : start + LOGIT_ROWS]
             self._head.run(self._program(self._sample, start, len(part)), part, chunks, outputs)
@@ -102,13 +102,8 @@ class CpuRunner(ModelRunner):
     def _forward(self, rows: int, kv_only: bool) -> None:
         self.model.forward(*self.inputs(slice(rows)), kv_only)
 
-    def _last_layer(self, rows: int) -> None:
-        """Run the whole last layer on the first rows. It stores their KV again, unchanged."""
-        x, batch = self.inputs(slice(rows))
-        *_, (layers, moe) = self.model.segments(kv_only=False)
-        self.model.run_segment(x, batch, layers[-1:], kv_only=False)
-        if moe:
-            moe(x)
+    def _last_layers(self, rows: int) -> None:
+        self.model.forward(*self.inputs(slice(rows)), kv_only=False, resume=True)
 
     def _sample(self, start: int, rows: int) -> None:
         self._head.forward(self._activations.residual[start : start + rows])

@@ -85,7 +85,7 @@ class CudaDispatcher:
 
     def add(self, x: Activations) -> None:
         by_rank = self._returned[: self._rows].unflatten(0, (self._size, -1))
-        x.residual.add_(by_rank[:, : len(x.residual)].sum(0))
+        x.expert_sums.add_(by_rank[:, : len(x.residual)].sum(0))
 
     def start(self, timer: Timer) -> None:
         packed = self._device.record_event()
@@ -154,7 +154,7 @@ class DispatchBuffers:
         """Run the experts on the most tokens that a group can send, for the memory profile."""
         runner, dispatcher = self.runner, self.dispatchers[0]
         x, batch = runner.inputs(slice(0, runner.max_tokens))
-        moe = next(moe for _, moe in runner.model.segments(False) if moe)
+        moe = next(each.moe for each in runner.model.segments(False) if each.moe)
 
         def loopback(out: torch.Tensor, rows: torch.Tensor) -> None:
             out.copy_(rows)

@@ -57,14 +57,14 @@ class CudaInputs:
             )
             self._host_windows.numpy()[:] = 0
         self._states = _StateInputs(device, rows, state_pages) if state_pages else None
-        ropes, rotary_dim = len(spec.ropes), spec.attention.rotary_dim
-        self.rotations = torch.zeros(ropes, rows, rotary_dim, device=torch_device)
+        halves = [len(rope.frequencies) for rope in spec.ropes]
+        self.rotations = [torch.zeros(rows, 2 * half, device=torch_device) for half in halves]
         # The tokens that the previous step sampled, by its rows.
         self.sampled = torch.zeros(rows, dtype=torch.int32, device=torch_device)
-        frequencies = device.pinned(2 * ropes * rotary_dim).view(torch.float32).view(ropes, -1)
-        frequencies.numpy()[:] = [rope.frequencies for rope in spec.ropes]
-        self._frequencies = torch.empty(frequencies.shape, device=torch_device)
-        self._frequencies.copy_(frequencies, non_blocking=True)
+        frequencies = device.pinned(4 * sum(halves)).view(torch.float32)
+        frequencies.numpy()[:] = [each for rope in spec.ropes for each in rope.frequencies]
+        on_device = torch.empty(frequencies.shape, device=torch_device)
+        self._frequencies = on_device.copy_(frequencies, non_blocking=True).split(halves)
         self._sent = device.record_event()
         self._page_count = 0
         self._last_rows: list[int] = []  # the last row of each chunk of the previous step
@@ -112,7 +112,7 @@ class CudaInputs:
     def _rotate(self, rows: int) -> None:
         for index, rope in enumerate(self._ropes):
             angles = self.positions[:rows, None] * self._frequencies[index]
-            rotation = self.rotations[index, :rows]
+            rotation = self.rotations[index][:rows]
             torch.cat((angles.cos(), angles.sin()), dim=1, out=rotation)
             if rope.magnitude != 1:
                 rotation.mul_(rope.magnitude)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -168,10 +167,13 @@ class CudaRunner(ModelRunner):
     def inputs(self, rows: slice) -> tuple[Activations, Batch]:
         given, plan = self._inputs, self._prepared.get(rows.start > 0) or AttentionPlan()
         own = (given.ids[rows], given.positions[rows], given.tables[rows])
-        rotation, *others = given.rotations[:, rows]
-        batch = Batch(*own, given.pages, rotation, self.cache, plan, *others)
-        batch = replace(batch, window_pages=given.window_pages, states=given.states(rows))
-        return self._activations[rows], batch
+        rotation, *others = (each[rows] for each in given.rotations)
+        return self._activations[rows], Batch(
+            *(*own, given.pages, rotation, self.cache, plan),
+            window_rotation=others[0] if others else None,
+            window_pages=given.window_pages,
+            states=given.states(rows),
+        )
 
     def run_layers(self, rows: int, kv_only: bool) -> None:
         if self._decode_only and (bucket := self.buckets.padded(rows)):

@@ -71,7 +71,7 @@ class Dispatcher(Protocol):
         """Pack the sums from `unpack` for sending back. `start` and `wait` must follow."""
 
     def add(self, x: Activations) -> None:
-        """Add every rank's results to the residual stream, once the combine has ended."""
+        """Add every rank's results to `x.expert_sums`, once the combine has ended."""
 
     def start(self, timer: Timer) -> None:
         """Hand the dispatch or combine to the communication stream, and time it there."""
@@ -155,10 +155,10 @@ def record_stages(
 
     return x, [
         _Stage(
-            layers[-1],
-            record(partial(model.run_segment, x, batch, layers, kv_only)),
-            moe,
+            segment.layer,
+            record(partial(segment.run, x, batch)),
+            moe := segment.moe,
             record(partial(moe.shared, x)) if moe and moe.shared else None,
         )
-        for layers, moe in model.segments(kv_only)
+        for segment in model.segments(kv_only)
     ]

@@ -19,7 +19,7 @@ from ..spec import (
     RecurrentSpec,
 )
 from . import _native
-from .interface import Batch, CoreTable, ExpertWeights, Factor, Kernels, Matrix, Program
+from .interface import Batch, CoreTable, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
 _TYPES = {  # `Type` in native/operations.h
@@ -30,7 +30,7 @@ _TYPES = {  # `Type` in native/operations.h
     torch.int8: 4,
 }
 _GATES = {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu2": 4}  # `Gate` in operations.h
-_FACTORS = {"plain": 0, "sigmoid": 1, "silu": 2}  # `Factor` in operations.h
+_FACTORS = {"plain": 0, "sigmoid": 1, "silu": 2, "gelu_tanh": 3}  # `Factor` in operations.h
 _DEPTH = 16  # a packed matrix's inputs are padded to a multiple of this; kDepth divides it
 
 _Field = torch.Tensor | int | float | None
@@ -134,6 +134,9 @@ class CpuKernels(Kernels):
         strides = (factors.shape[1] if factors.dim() == 2 else 0, factors.shape[-1] > 1)
         self.emit("multiply_rows", x, factors, *x.shape, *strides, _FACTORS[kind])
 
+    def soft_cap(self, x: torch.Tensor, cap: float) -> None:
+        self.emit("soft_cap", x, x.numel(), float(cap))
+
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
     ) -> None:
@@ -160,13 +163,14 @@ class CpuKernels(Kernels):
         self,
         qkv: torch.Tensor,
         batch: Batch,
-        layer: int,
-        qk_norms: tuple[torch.Tensor, torch.Tensor] | None,
+        layer: int | None,
+        norms: HeadNorms | None,
         eps: float,
     ) -> None:
-        norms, heads = qk_norms or (None, None), _heads(qkv, batch)
-        rope, paging = (batch.rotation.shape[1], batch.rotation), self._paging(batch, layer)
-        self.emit("rope_and_cache", qkv, heads, *rope, *norms, float(eps), *paging)
+        stored = 0 if layer is None else batch.cache.shape[2]
+        sizes = (qkv.shape[1] // _head_dim(batch) - 2 * stored, stored, batch.rotation.shape[1])
+        rest = (*(norms or (None,) * 3), float(eps), *self._paging(batch, layer or 0))
+        self.emit("rope_and_cache", qkv, *sizes, batch.rotation, *rest)
 
     def paged_attention(
         self,
@@ -183,7 +187,8 @@ class CpuKernels(Kernels):
             "paged_attention",
             out,
             qkv,
-            _heads(qkv, batch),
+            qkv.shape[1],
+            out.shape[1] // _head_dim(batch),
             float(scale),
             window,
             sinks,
@@ -215,7 +220,8 @@ class CpuKernels(Kernels):
         scale: float,
     ) -> None:
         heads = rotary_queries.shape[1] // batch.rotation.shape[1]
-        attend = (queries, queries, heads, float(scale), None, None, *self._paging(batch, layer))
+        sizes = (queries.shape[1], heads, float(scale))
+        attend = (queries, queries, *sizes, None, None, *self._paging(batch, layer))
         self.emit("mla_attention", *attend, rotary_queries, queries.shape[1] // heads)
 
     def causal_conv(
@@ -251,10 +257,11 @@ class CpuKernels(Kernels):
         logits: torch.Tensor,
         routing: ExpertRouting,
         bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> None:
         sizes = (*logits.shape, topk_ids.shape[1])
         options = (routing.renormalize, routing.groups, routing.top_groups, float(routing.scale))
-        self.emit("route", topk_ids, topk_weights, logits, bias, *sizes, *options)
+        self.emit("route", topk_ids, topk_weights, logits, bias, scales, *sizes, *options)
 
     def experts(
         self,
@@ -343,7 +350,3 @@ def _states(batch: Batch, layer: int, spec: RecurrentSpec) -> tuple[_Field, ...]
 
 def _head_dim(batch: Batch) -> int:
     return batch.cache.shape[4] // PAGE_TOKENS
-
-
-def _heads(qkv: torch.Tensor, batch: Batch) -> int:
-    return qkv.shape[1] // _head_dim(batch) - 2 * batch.cache.shape[2]

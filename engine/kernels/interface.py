@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...wire.pages import PAGE_TOKENS
-from ..spec import Activation, ExpertRouting, ModelSpec, QueryScaling, RecurrentSpec
+from ..spec import Activation, ExpertRouting, KVCacheSpec, ModelSpec, QueryScaling, RecurrentSpec
 
 # The names of the page layouts of `Batch.cache`. Workers with the same one can transfer KV.
 LAYOUT = "layer-head-values-transposed-keys"
@@ -26,7 +26,7 @@ LOWEST_EXPONENT = -60
 
 NO_BLOCK = -1  # see `StateTables`
 
-Factor = Literal["plain", "sigmoid", "silu"]  # what `Kernels.multiply` makes of its factors
+Factor = Literal["plain", "sigmoid", "silu", "gelu_tanh"]  # see `Kernels.multiply`
 
 Program = Callable[[], None]  # replays the kernel calls that were given to `Kernels.record`
 
@@ -77,6 +77,14 @@ class AttentionPlan:
         waits for nothing but the uploads of its own last call. `pages` are cache group 0's, so a
         backend whose plans keep them cannot serve sliding windows.
         """
+
+
+class HeadNorms(NamedTuple):
+    """The weights of the RMS norms over each head."""
+
+    queries: torch.Tensor
+    keys: torch.Tensor | None
+    values: torch.Tensor | None = None
 
 
 class StateTables(NamedTuple):
@@ -158,11 +166,12 @@ class Kernels(ABC):
 
     def page_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         """Returns the shape of one KV page, which is one run of bytes over a group's layers."""
-        heads, head_dim, latent = spec.attention.kv_cache
-        layers = spec.cache_groups.layers_per_page
-        if latent:
-            return layers, PAGE_TOKENS, head_dim
-        return layers, heads, 2, PAGE_TOKENS * head_dim
+        return spec.cache_groups.layers_per_page, *self.layer_shape(spec.attention.kv_cache)
+
+    def layer_shape(self, cache: KVCacheSpec) -> tuple[int, ...]:
+        """Returns the shape of one layer's part of a page."""
+        heads, head_dim, latent = cache
+        return (PAGE_TOKENS, head_dim) if latent else (heads, 2, PAGE_TOKENS * head_dim)
 
     def page_bytes(self, spec: ModelSpec, kv_dtype: torch.dtype) -> int:
         return math.prod(self.page_shape(spec)) * kv_dtype.itemsize
@@ -247,6 +256,10 @@ class Kernels(ABC):
         """x *= kind(factors). `factors` has x's shape, or one column, or is one fp32 vector."""
 
     @abstractmethod
+    def soft_cap(self, x: torch.Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), in fp32. A value that is not finite becomes NaN."""
+
+    @abstractmethod
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
     ) -> None:
@@ -277,13 +290,14 @@ class Kernels(ABC):
         self,
         qkv: torch.Tensor,
         batch: Batch,
-        layer: int,
-        qk_norms: tuple[torch.Tensor, torch.Tensor] | None,
+        layer: int | None,
+        norms: HeadNorms | None,
         eps: float,
     ) -> None:
         """Norm and rotate the queries and keys in place, and write keys and values to the cache.
 
-        Only a head's first values are rotated: as many as `batch.rotation` has.
+        Only a head's first values are rotated: as many as `batch.rotation` has. With no `layer`,
+        `qkv` has only queries.
         """
 
     @abstractmethod
@@ -301,7 +315,8 @@ class Kernels(ABC):
         """Causal attention of each row's queries over its sequence in the cache.
 
         With a `window`, a row sees only so many tokens, and no page before them is read. `sinks`
-        has an fp32 score for each head, which joins its softmax with a value of zero.
+        has an fp32 score for each head, which joins its softmax with a value of zero. Of `qkv`,
+        only the queries are read, and it may have nothing else.
         """
 
     @abstractmethod
@@ -376,8 +391,12 @@ class Kernels(ABC):
         logits: torch.Tensor,
         routing: ExpertRouting,
         bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> None:
-        """Write each row's top-k experts and their weights. Only sigmoid routing has a `bias`."""
+        """Write each row's top-k experts and their weights. Only sigmoid routing has a `bias`.
+
+        `scales` has a last factor for each expert's weight.
+        """
 
     @abstractmethod
     def experts(

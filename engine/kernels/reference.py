@@ -8,7 +8,7 @@ from torch.nn import functional
 from ...wire.pages import PAGE_TOKENS, pages_for
 from ..spec import INT8_GROUP, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
 from . import reference_recurrent
-from .interface import Batch, ExpertWeights, Factor, Kernels, Matrix, Program
+from .interface import Batch, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
 
 # Weights are converted to fp32 this many values at a time, which bounds the extra memory.
 _SLAB_VALUES = 1 << 20
@@ -75,7 +75,13 @@ class ReferenceKernels(Kernels):
         out.copy_(out + result if accumulate else result)
 
     def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
-        x *= factors if kind == "plain" else getattr(functional, kind)(factors)
+        if kind == "gelu_tanh":
+            x *= functional.gelu(factors, approximate="tanh")
+        else:
+            x *= factors if kind == "plain" else getattr(functional, kind)(factors)
+
+    def soft_cap(self, x: torch.Tensor, cap: float) -> None:
+        x.copy_(cap * (x / cap).tanh() + 0 * x)
 
     def qk_mean_squares(
         self, out: torch.Tensor, qkv: torch.Tensor, queries: int, keys: int, share: float
@@ -104,16 +110,18 @@ class ReferenceKernels(Kernels):
         self,
         qkv: torch.Tensor,
         batch: Batch,
-        layer: int,
-        qk_norms: tuple[torch.Tensor, torch.Tensor] | None,
+        layer: int | None,
+        norms: HeadNorms | None,
         eps: float,
     ) -> None:
-        queries, keys, values = _split_heads(qkv, batch)
-        for index, heads in enumerate((queries, keys)):
-            if qk_norms:
-                self.rms_norm(heads, heads, qk_norms[index], eps)
-            _rotate(heads, batch)
-        for stored, new in zip(_layer_cache(batch, layer), (keys, values), strict=True):
+        heads, kv_heads = _by_head(qkv, batch), batch.cache.shape[2]
+        parts = heads.tensor_split(() if layer is None else (-2 * kv_heads, -kv_heads), dim=1)
+        for part, weight in zip(parts, norms or (), strict=False):
+            if weight is not None:
+                self.rms_norm(part, part, weight, eps)
+        for part in parts[:2]:
+            _rotate(part, batch)
+        for stored, new in zip(_layer_cache(batch, layer or 0), parts[1:], strict=False):
             _store(stored, new, batch)
 
     def paged_attention(
@@ -127,7 +135,7 @@ class ReferenceKernels(Kernels):
         window: int | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        queries = _split_heads(qkv, batch)[0]
+        queries = _by_head(qkv[:, : out.shape[1]], batch)
         _attend(out, queries, *_layer_cache(batch, layer), batch, scale, window, sinks)
 
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
@@ -170,6 +178,7 @@ class ReferenceKernels(Kernels):
         logits: torch.Tensor,
         routing: ExpertRouting,
         bias: torch.Tensor | None,
+        scales: torch.Tensor | None = None,
     ) -> None:
         scores = logits.softmax(-1) if bias is None else logits.sigmoid()
         keys = logits.clone() if bias is None else scores + bias
@@ -183,7 +192,7 @@ class ReferenceKernels(Kernels):
         if routing.renormalize:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
         topk_ids.copy_(best)
-        topk_weights.copy_(weights * routing.scale)
+        topk_weights.copy_(weights * routing.scale * (1 if scales is None else scales[best]))
 
     def experts(
         self,
@@ -303,11 +312,9 @@ def _attend(
         out[start:end] = result[0].transpose(0, 1).flatten(1)
 
 
-def _split_heads(qkv: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, ...]:
-    """Returns views of the queries, keys and values, each [rows, heads, dim]."""
-    heads = qkv.view(len(qkv), -1, batch.cache.shape[4] // PAGE_TOKENS)
-    kv_heads = batch.cache.shape[2]
-    return heads.tensor_split((-2 * kv_heads, -kv_heads), dim=1)
+def _by_head(x: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """Returns a view as [rows, heads, dim]."""
+    return x.view(len(x), -1, batch.cache.shape[4] // PAGE_TOKENS)
 
 
 def _layer_cache(batch: Batch, layer: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -31,7 +31,7 @@ class PrefixIndex:
         # Sorted, so the page that shares the most with some tokens is beside their place.
         self._children: dict[bytes, list[tuple[_Tokens, int]]] = {}
         self._subscribers: list[dict[bytes, bool]] = []
-        self._resumable: dict[int, bytes] = {}  # by page: what is reported for it
+        self._resumable: dict[int, list[bytes]] = {}  # by page: what is reported for it
         self._reported: Counter[bytes] = Counter()  # how many pages each of those stands for
 
     @contextmanager
@@ -106,19 +106,21 @@ class PrefixIndex:
         return None
 
     def set_resumable(self, page: int, is_resumable: bool) -> None:
-        """Tells subscribers whether the page has recurrent state. One that is not full stands for
-        its parent.
+        """Tells subscribers whether the page has recurrent state.
+
+        It is reported for its parent too, which is all that they see of a hit that ends inside it.
         """
-        if (old := self._resumable.pop(page, None)) is not None:
+        for old in self._resumable.pop(page, ()):
             self._reported[old] -= 1
             if not self._reported[old]:
                 del self._reported[old]
                 self._note(old, False)
         if is_resumable and (entry := self._entries.get(page)):
-            new = self._resumable[page] = resumable(entry.page_hash or entry.parent)
-            self._reported[new] += 1
-            if self._reported[new] == 1:
-                self._note(new, True)
+            self._resumable[page] = [*map(resumable, filter(None, (entry.parent, entry.page_hash)))]
+            for new in self._resumable[page]:
+                self._reported[new] += 1
+                if self._reported[new] == 1:
+                    self._note(new, True)
 
     def remove(self, page: int) -> None:
         if (entry := self._entries.pop(page, None)) is None:

@@ -12,6 +12,7 @@ class Activations(SimpleNamespace):
 
     residual: torch.Tensor
     normed: torch.Tensor
+    expert_sums: torch.Tensor  # what routed experts add to; in most models, `residual` itself
 
     @classmethod
     def allocate(
@@ -25,6 +26,7 @@ class Activations(SimpleNamespace):
         for name, (columns, own) in spec.buffers().items():
             kind = getattr(torch, own) if own else dtype
             setattr(x, name, torch.empty(rows, columns, dtype=kind, device=device))
+        x.expert_sums = vars(x).get("expert_sums", x.residual)
         return x
 
     def __getitem__(self, rows: slice) -> "Activations":

@@ -1,58 +1,32 @@
 """The decoder-only transformer that loads and runs any `ModelSpec`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.interface import Batch, Kernels
-from ..spec import (
-    AttentionSpec,
-    ExpertShard,
-    GatedDeltaSpec,
-    Mamba2Spec,
-    MLASpec,
-    MLPSpec,
-    ModelSpec,
-    MoESpec,
-)
+from ..spec import ExpertShard, ModelSpec
 from .activations import Activations
-from .attention import Attention
 from .loader import Loader
-from .mla import MLAttention
-from .mlp import MLP
 from .moe import MoE
-from .recurrent import GatedDeltaNet, Mamba2, Recurrent
+from .per_layer_inputs import per_layer_inputs
+from .stages import DecoderLayer, PostNormLayer, Stage
 from .tensor_parallel import NO_TP, TPRank
 from .weights import EMBEDDINGS, Weights
 
-# The class that runs each kind of sublayer.
-_ATTENTION: dict[type, Callable[[Loader, Any, int], Attention | MLAttention | Recurrent]] = {
-    AttentionSpec: Attention,
-    MLASpec: MLAttention,
-    GatedDeltaSpec: GatedDeltaNet,
-    Mamba2Spec: Mamba2,
-}
-_MLP: dict[type, Callable[[Loader, Any], MLP | MoE]] = {MLPSpec: MLP, MoESpec: MoE}
 
+class Segment(NamedTuple):
+    """Stages that run one after another, and the MoE whose experts must run after them."""
 
-class _Layer:
-    def __init__(self, load: Loader, index: int) -> None:
-        attention, mlp = load.spec.layers[index]
-        kind = type(attention)
-        place = sum(type(each.attention) is kind for each in load.spec.layers[:index])
-        self.attention = _ATTENTION[kind](load, attention, place)
-        norm = partial(load.norm, size=load.spec.hidden_size)
-        self.after_attention = self.after_mlp = None
-        if load.spec.post_norms:
-            self.after_attention = norm("post_attention_layernorm")
-            self.mlp_norm = norm("pre_feedforward_layernorm")
-            self.after_mlp = norm("post_feedforward_layernorm")
-        elif mlp:
-            self.mlp_norm = norm("post_attention_layernorm")
-        self.mlp = _MLP[type(mlp)](load, mlp) if mlp else None
+    layer: int  # that it ends in
+    stages: list[Stage]
+    moe: MoE | None
+
+    def run(self, x: Activations, batch: Batch) -> None:
+        for stage in self.stages:
+            stage(x, batch)
 
 
 class Decoder:
@@ -82,11 +56,12 @@ class Decoder:
             if not spec.tied_embeddings or _has_own_head(load):
                 self._head = load.linear("lm_head", *size)
             self._norm = load.norm("model.norm", spec.hidden_size)
+        kind = PostNormLayer if spec.post_norms else DecoderLayer
         self._layers = [
-            _Layer(replace(load, prefix=f"model.layers.{index}."), index)
-            for index in range(len(spec.layers))
+            kind(replace(load, prefix=f"model.layers.{index}."), index, extra)
+            for index, extra in enumerate(per_layer_inputs(load))
         ]
-        self._moes = [layer.mlp for layer in self._layers if isinstance(layer.mlp, MoE)]
+        self._moes = [layer.moe for layer in self._layers if layer.moe]
         self._dense_bytes = sum(matrix.data.nbytes for matrix in load.packed)
         for index in range(spec.num_mtp_layers):
             weights.ignore(f"model.layers.{len(spec.layers) + index}.")
@@ -106,61 +81,51 @@ class Decoder:
         for moe in self._moes:
             moe.load_experts(shards)
 
-    def forward(self, x: Activations, batch: Batch, kv_only: bool) -> None:
-        """Store the batch's KV and, unless `kv_only`, leave its hidden states in `x.residual`."""
-        for layers, moe in self.segments(kv_only):
-            self.run_segment(x, batch, layers, kv_only)
-            if moe:
-                moe(x)
+    def forward(self, x: Activations, batch: Batch, kv_only: bool, resume: bool = False) -> None:
+        """Store the batch's KV and, unless `kv_only`, leave its hidden states in `x.residual`.
 
-    def segments(self, kv_only: bool) -> Iterator[tuple[range, MoE | None]]:
-        """The layers of each segment, and the MoE whose experts must run after it."""
-        start, end = 0, len(self._layers)
-        for index, layer in enumerate(self._layers[: end - kv_only]):
-            if isinstance(layer.mlp, MoE):
-                yield range(start, index + 1), layer.mlp
-                start = index + 1
-        if start < end:
-            yield range(start, end), None
+        `resume` finishes rows that a `kv_only` pass has left in `x.residual`. It stores the last
+        of their KV again, unchanged.
+        """
+        for segment in self.segments(kv_only, resume):
+            segment.run(x, batch)
+            if segment.moe:
+                segment.moe(x)
 
-    def run_segment(self, x: Activations, batch: Batch, layers: range, kv_only: bool) -> None:
-        """Runs these layers, up to and including the routing of a MoE at their end."""
-        kernels = self._kernels
-        if layers.start == 0:
-            with self.tp.summing(kernels, x.residual):
-                if self.tp.is_first:
-                    kernels.embed(
-                        x.residual, batch.ids, self._embeddings, self.spec.embedding_scale
-                    )
-        for layer in self._layers[layers.start : layers.stop]:
-            layer.attention.store(x, batch)
-            if kv_only and layer is self._layers[-1]:
+    def segments(self, kv_only: bool, resume: bool = False) -> Iterator[Segment]:
+        last = self.spec.last_caching_layer
+        stages: list[Stage] = [] if resume else [self._embed]
+        if self.spec.per_layer_size and self.tp.is_first:
+            stages.append(self._embed_again)
+        for index in range(last if resume else 0, len(self._layers)):
+            layer = self._layers[index]
+            stages.append(layer.store)
+            if kv_only and index == last:
                 break
-            self._add(x, partial(layer.attention.attend, x, batch), layer.after_attention)
-            if layer.mlp is None:
-                continue
-            kernels.rms_norm(x.normed, x.residual, layer.mlp_norm, self.spec.norm_eps)
-            if isinstance(layer.mlp, MoE):
-                layer.mlp.gate(x)
-            else:
-                self._add(x, partial(layer.mlp, x), layer.after_mlp)
+            stages += layer.stages
+            if layer.moe:
+                yield Segment(index, stages, layer.moe)
+                stages = []
+            stages += layer.last_stages
+        if stages:
+            yield Segment(index, stages, None)
 
-    def _add(
-        self, x: Activations, run: Callable[[torch.Tensor | None], None], norm: torch.Tensor | None
-    ) -> None:
-        """Adds a sublayer's result to the residual stream, through its post norm if it has one."""
-        if norm is None:
-            with self.tp.summing(self._kernels, x.residual):
-                run(None)
-        else:
-            run(x.update)
-            self.tp.reduce(self._kernels, x.update)
-            self._kernels.rms_norm(x.residual, x.update, norm, self.spec.norm_eps, accumulate=True)
+    def _embed(self, x: Activations, batch: Batch) -> None:
+        with self.tp.summing(self._kernels, x.residual):
+            if self.tp.is_first:
+                self._kernels.embed(
+                    x.residual, batch.ids, self._embeddings, self.spec.embedding_scale
+                )
+
+    def _embed_again(self, x: Activations, batch: Batch) -> None:
+        self._kernels.embed(x.embedded, batch.ids, self._embeddings, self.spec.embedding_scale)
 
     def logits(self, out: torch.Tensor, hidden_states: torch.Tensor) -> None:
         """Overwrites `hidden_states`."""
         self._kernels.rms_norm(hidden_states, hidden_states, self._norm, self.spec.norm_eps)
         self._kernels.linear(out, hidden_states, self._head, scale=self.spec.logit_scale)
+        if self.spec.logit_cap:
+            self._kernels.soft_cap(out, self.spec.logit_cap)
 
 
 def _has_own_head(load: Loader) -> bool:

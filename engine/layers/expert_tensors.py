@@ -7,7 +7,9 @@ from .loader import Loader
 
 _ALL = slice(None)
 # transformers' own form, which some checkpoints of a family have in place of separate experts.
-_STACKED = ExpertNames(gate="mlp.experts.gate_up_proj", up=None, down="mlp.experts.down_proj")
+_STACKED = ExpertNames(
+    gate="mlp.experts.gate_up_proj", up=None, down="mlp.experts.down_proj", suffix=""
+)
 
 
 class ExpertTensors:
@@ -49,8 +51,7 @@ class ExpertTensors:
         return None, None
 
     def _full_name(self, name: str, expert: int) -> str:
-        suffix = "" if self._names is _STACKED else ".weight"
-        return self._load.full_name(name.format(expert) + suffix)
+        return self._load.full_name(name.format(expert) + self._names.suffix)
 
     def _read(self, name: str, expert: int, rows: slice, columns: slice) -> torch.Tensor:
         whole, shape = self._full_name(name, expert), self._shapes[name]

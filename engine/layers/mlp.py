@@ -9,7 +9,11 @@ from .loader import Loader, Rows
 
 class MLP:
     def __init__(self, load: Loader, spec: MLPSpec) -> None:
-        self._kernels, self._scale, self._name = load.kernels, load.spec.residual_scale, spec.name
+        self._kernels, self._scale, self._name = (
+            load.kernels,
+            load.spec.residual_scale,
+            spec.buffer_name,
+        )
         size, part, hidden_size = spec.intermediate_size, load.tp.partition, load.spec.hidden_size
         if spec.stacked:
             name, whole, rows = Rows.of(f"{spec.name}.input_linear", size, part)

@@ -25,7 +25,9 @@ class MoE:
         hidden, names = load.spec.hidden_size, spec.names
         # The router is small, and rounding it would change which experts are chosen.
         self._router = replace(load, quantized=False).linear(names.router, spec.num_experts, hidden)
-        self._bias = None
+        self._bias = self._scales = None
+        if names.scales:
+            self._scales = load.kernels.to_device(load.vector(names.scales, spec.num_experts))
         if spec.routing.sigmoid:
             self._bias = load.kernels.to_device(load.vector(names.router_bias, spec.num_experts))
         self.shared = MLP(load, spec.shared) if spec.shared else None
@@ -47,15 +49,15 @@ class MoE:
 
     def gate(self, x: Activations) -> None:
         self._kernels.linear(x.router_logits, x.normed, self._router)
-        routing = self._spec.routing
-        self._kernels.route(x.topk_ids, x.topk_weights, x.router_logits, routing, self._bias)
+        routing = self._spec.routing, self._bias, self._scales
+        self._kernels.route(x.topk_ids, x.topk_weights, x.router_logits, *routing)
 
     def __call__(self, x: Activations) -> None:
         """After `gate`, on a rank that has every expert."""
-        with self._load.tp.summing(self._kernels, x.residual):
+        with self._load.tp.summing(self._kernels, x.expert_sums):
             if self.shared:
                 self.shared(x)
-            self.routed(x.residual, x.normed, x.topk_ids, x.topk_weights)
+            self.routed(x.expert_sums, x.normed, x.topk_ids, x.topk_weights)
 
     def routed(
         self, out: torch.Tensor, normed: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor

@@ -34,6 +34,7 @@ _RENAMED = {
 }
 _UNUSED = re.compile(
     r"^(model\.)?(vision_tower|visual|multi_modal_projector|mm_projector|mtp)\."
+    r"|^model\.(audio_tower|embed_audio|embed_vision|vision_embedder)\."
     r"|rotary_emb\.inv_freq$"
 )
 _ALL = slice(None)

@@ -28,7 +28,7 @@ def read_spec(config: HFConfig) -> ModelSpec:
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5
     attention = replace(llama.read_attention(config), scale=scale, qk_norm=True)
     mlp = replace(llama.read_mlp(config), activation="gelu_tanh")
-    full, windowed = _by_layer_type(config)
+    full, windowed = by_layer_type(config)
     spec = replace(
         llama.build(full, attention, mlp, theta=1e6),
         window_rope=read_rope(windowed, attention.rotary_dim, 1e4),
@@ -40,7 +40,7 @@ def read_spec(config: HFConfig) -> ModelSpec:
     return llama.with_windows(config, spec, 4096, lambda index: (index + 1) % period != 0)
 
 
-def _by_layer_type(config: HFConfig) -> tuple[HFConfig, HFConfig]:
+def by_layer_type(config: HFConfig) -> tuple[HFConfig, HFConfig]:
     """The config with only the full layers' rope settings, and with only the windowed layers'."""
     given = config.get("rope_parameters", {})
     if not isinstance(given, dict) or given.keys() - {"full_attention", "sliding_attention"}:

@@ -54,6 +54,7 @@ def build(
     `eps` and `theta` are the family's defaults for rms_norm_eps and rope_theta.
     """
     is_partial = isinstance(attention, AttentionSpec) and attention.unrotated_dim
+    is_partial = is_partial or rope_settings(config).get("rope_type") == "proportional"
     if not is_partial and read_rotary_factor(config, 1) != 1:
         config.unsupported("partial rotary embeddings in this family (partial_rotary_factor)")
     scales = isinstance(attention, AttentionSpec) and attention.query_scaling

@@ -27,8 +27,8 @@ def read_spec(config: HFConfig) -> ModelSpec:
     aliases = [("model.norm.", "model.norm_f.")]
     pairs = list(re.finditer(r"([M*])([-E]?)", pattern))
     for index, pair in enumerate(pairs):
-        read = {"-": _read_mlp, "E": _read_moe}.get(pair[2])
-        layers.append(LayerSpec(attention, read(config) if read else None))
+        mlp = _read_moe(config) if pair[2] == "E" else _read_mlp(config) if pair[2] else None
+        layers.append(LayerSpec(attention, mlp))
         usual, first, second = (f"model.layers.{n}." for n in (index, *map(pair.start, (1, 2))))
         aliases += [
             (usual + "input_layernorm.", first + "norm."),

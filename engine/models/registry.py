@@ -3,11 +3,13 @@
 A family is a module in this folder that is named for its `model_type`, and has:
 - `ARCHITECTURE`, the class name that config.json lists under `architectures`;
 - `MULTIMODAL = True`, if its text model is described under `text_config`;
+- `READS`, if it reads any keys that every other family is refused for;
 - `read_spec(config: HFConfig) -> ModelSpec`. A missing key that changes the arithmetic gets
   transformers' default. A missing or wrong size is refused, at the latest by a tensor's shape.
 """
 
 import pkgutil
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -51,7 +53,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
             f"the supported model types are {supported}"
         )
     config = config.merged() if getattr(family, "MULTIMODAL", False) else config
-    _refuse_unimplemented(config)
+    _refuse_unimplemented(config, getattr(family, "READS", ()))
     spec: ModelSpec = family.read_spec(config)
     if "sliding_attention" in config.sequence("layer_types") and not spec.windows:
         config.unsupported(f"sliding window attention in a {model_type} model (layer_types)")
@@ -63,7 +65,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     return spec
 
 
-def _refuse_unimplemented(config: HFConfig) -> None:
+def _refuse_unimplemented(config: HFConfig, handled: Sequence[str]) -> None:
     read_block_size(config)
     # Gemma has `hidden_activation`, and some of its configs a stale `hidden_act` beside that.
     if config.get("hidden_act", "silu") not in ("silu", "swish") and not config.get(
@@ -76,5 +78,5 @@ def _refuse_unimplemented(config: HFConfig) -> None:
     if not config.get("is_causal", True):
         config.unsupported("bidirectional attention (is_causal)")
     for key in _UNIMPLEMENTED_KEYS:
-        if config.get(key):
+        if config.get(key) and key not in handled:
             config.unsupported(key)

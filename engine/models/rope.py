@@ -1,4 +1,4 @@
-"""Rotary position frequencies: plain, linear, Llama 3 and YaRN."""
+"""Rotary position frequencies: plain, linear, Llama 3, YaRN and proportional."""
 
 import logging
 import math
@@ -22,6 +22,7 @@ _OWN_KEYS = {
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": _YARN_KEYS,
+    "proportional": {"factor"},
 }
 
 
@@ -60,6 +61,10 @@ def read_rope(config: HFConfig, head_dim: int, default_theta: float) -> RopeSpec
             return _llama3(settings, plain, context)
         case "yarn":
             return _yarn(settings, plain, theta, context)
+        case "proportional":  # the slowest frequencies are zero, and all keep their places
+            turned = int(read_rotary_factor(config, 1) * head_dim // 2)
+            kept = _stretch(plain, [1.0] * len(plain), settings.number("factor", 1))[:turned]
+            return RopeSpec(kept + (0.0,) * (len(plain) - len(kept)), 1.0, context)
         case other:
             config.unsupported(f"rope scaling of type '{other}'")
 

@@ -23,6 +23,8 @@ pytestmark = pytest.mark.long
         ("mistral, windowed", []),
         ("qwen2, windowed", []),
         ("gemma3", []),
+        ("gemma4", []),
+        ("gemma4_text, experts", ["--ep=2", "--overlap=on"]),
         ("gpt_oss", []),
         ("gpt_oss", ["--ep=2", "--overlap=on"]),
         ("glm4_moe", []),

@@ -108,7 +108,8 @@ def test_tensor_parallel_workers_pull_state_both_ways_and_share_it_among_choices
             assert (answer["route"], answer["cached"]) == ("remote", known)
             assert [c["token_ids"] for c in answer["choices"]] == [expected(prompt, 40)] * 2
             api.wait_idle()
-            assert api.total("tokens_computed") - before == len(prompt) - known - 1 + 2 * 40
+            on_each_rank = (api.total("tokens_computed") - before) // 2
+            assert on_each_rank == len(prompt) - known - 1 + 2 * 40
             known = len(prompt) + 39
             prompt = prompt + answer["tokens"] + random_tokens(9, turn)
         assert api.total("pulls_failed") == 0

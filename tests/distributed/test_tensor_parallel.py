@@ -27,6 +27,8 @@ SIZES = {"intermediate_size": 108, "moe_intermediate_size": 24}
         ("deepseek_v2, groups, biases", 2, "cpu", False),
         ("deepseek_v3", 3, "cpu", True),
         ("gemma3_text", 2, "cpu", False),
+        ("gemma4_text, one size of head", 2, "cpu", False),
+        ("gemma4_text, experts", 2, "cpu", False),
         ("gpt_oss", 2, "cpu", False),
         ("minimax_m2", 6, "cpu", False),  # its norms span the ranks
         ("glm4_moe", 2, "reference", False),

@@ -47,8 +47,8 @@ def test_tokens_are_the_same_on_every_path(start, sampling):
     for budget in (1, 7, 16):
         assert generate(start(max_num_batched_tokens=budget), PROMPTS) == alone
 
-    # Each running request of a recurrent model has two blocks, and a pool has three to begin with.
-    cramped = start(kv_tokens=192 + 5 * 16 * batched.engine.runner.state_pages)
+    # With recurrent state, that is room for all four to start, with their two blocks each.
+    cramped = start(kv_tokens=192 + 86 * batched.engine.runner.state_pages)
     assert generate(cramped, PROMPTS) == alone
     assert cramped.scheduler.preemptions > 0
 

@@ -66,7 +66,22 @@ NEMOTRON = {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 6, "ssm_stat
 NEMOTRON |= {"n_groups": 4, "hybrid_override_pattern": "M-M*EM", "num_hidden_layers": 6}
 NEMOTRON |= {"moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 26}
 NEMOTRON |= {"n_routed_experts": 5, "routed_scaling_factor": 2.5, "layer_norm_epsilon": 0.01}
+GEMMA_4 = {"head_dim": 12, "global_head_dim": 16, "sliding_window": 24, "num_hidden_layers": 5}
+GEMMA_4["layer_types"] = [
+    f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+]
+GEMMA_4["pad_token_id"] = 1
+GEMMA_4_SMALL = GEMMA_4 | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 275}
+GEMMA_4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA_4_LARGE = GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA_4_LARGE |= {"final_logit_softcapping": 3.0, "use_bidirectional_attention": "vision"}
+GEMMA_4_MOE = GEMMA_4_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA_4_MOE |= {"num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 20}
 CASES = {
+    "gemma4": ("gemma4", {"text_config": GEMMA_4_SMALL}),
+    "gemma4_text, experts": ("gemma4_text", GEMMA_4_MOE),
+    "gemma4_text, one size of head": ("gemma4_text", GEMMA_4_SMALL | {"global_head_dim": 12}),
+    "gemma4_unified": ("gemma4_unified", {"text_config": GEMMA_4_LARGE}),
     "qwen3_5": ("qwen3_5", {"text_config": DELTA | MROPE, "vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3_5_moe", {"text_config": DELTA_MOE, "vision_config": QWEN_TOWER}),
     "qwen3_5_text": (

@@ -1,6 +1,6 @@
 """Checkpoints with the published models' config values, tensor names, shapes and types all load.
 
-Each has two layers, and a file with a header and a hole in place of its values.
+Each has two or three layers, and a file with a header and a hole in place of its values.
 """
 
 import json
@@ -29,8 +29,209 @@ def yarn(factor, trained, **others):
     return {"factor": factor, "original_max_position_embeddings": trained, **others}
 
 
-# A line is a name, a shape, and a type unless it is BF16. `L.` is either layer, `E` each expert.
+def gemma_4(*shape, **others):
+    full = {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"}
+    text = sizes(*shape, head_dim=256, global_head_dim=512, final_logit_softcapping=30.0)
+    text |= {"vocab_size": 262144, "max_position_embeddings": 131072, "model_type": "gemma4_text"}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    text["rope_parameters"] = {"full_attention": full, "sliding_attention": {"rope_theta": 1e4}}
+    outer = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"]}
+    return outer | {"text_config": text | others}
+
+
+QWEN_HYBRID = sizes(2048, 5120, 16, 2, head_dim=256, max_position_embeddings=262144)
+QWEN_HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "mlp_only_layers": []}
+QWEN_HYBRID |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+QWEN_HYBRID |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+
+# A line is a name, a shape, and a type unless it is BF16. `L.` is either layer, `E` each expert,
+# and `M.` stands for `model.language_model.layers.`.
 PUBLISHED = {
+    "Qwen3.5-35B-A3B": (
+        {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
+        | {
+            "text_config": QWEN_HYBRID
+            | {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "num_experts": 256}
+            | {"num_experts_per_tok": 8, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+            | {"layer_types": ["linear_attention", "full_attention"], "mamba_ssm_dtype": "float32"}
+            | {
+                "rope_parameters": {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+                | {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+            }
+        },
+        """{lm_head,model.language_model.embed_tokens}.weight 248320,2048
+        model.language_model.norm.weight 2048
+        M.{0,1}.{input,post_attention}_layernorm.weight 2048
+        M.0.linear_attn.in_proj_qkv.weight 8192,2048
+        M.0.linear_attn.in_proj_z.weight 4096,2048
+        M.0.linear_attn.in_proj_{a,b}.weight 32,2048
+        M.0.linear_attn.conv1d.weight 8192,1,4
+        M.0.linear_attn.A_log 32 F32
+        M.0.linear_attn.dt_bias 32
+        M.0.linear_attn.norm.weight 128 F32
+        M.{0.linear_attn.out,1.self_attn.o}_proj.weight 2048,4096
+        M.1.self_attn.q_proj.weight 8192,2048
+        M.1.self_attn.{k,v}_proj.weight 512,2048
+        M.1.self_attn.{q,k}_norm.weight 256
+        M.{0,1}.mlp.gate.weight 256,2048
+        M.{0,1}.mlp.experts.gate_up_proj 256,1024,2048
+        M.{0,1}.mlp.experts.down_proj 256,2048,512
+        M.{0,1}.mlp.shared_expert.{gate,up}_proj.weight 512,2048
+        M.{0,1}.mlp.shared_expert.down_proj.weight 2048,512
+        M.{0,1}.mlp.shared_expert_gate.weight 1,2048
+        model.visual.merger.norm.bias 1152
+        mtp.fc.weight 2048,4096""",
+    ),
+    "Qwen3-Next-80B-A3B-FP8": (
+        QWEN_HYBRID
+        | {
+            "model_type": "qwen3_next",
+            "architectures": ["Qwen3NextForCausalLM"],
+            "num_experts": 512,
+        }
+        | {"vocab_size": 151936, "full_attention_interval": 2, "partial_rotary_factor": 0.25}
+        | {"rope_theta": 10000000, "rope_scaling": None, "quantization_config": FP8},
+        """{lm_head,model.embed_tokens}.weight 151936,2048
+        {model.norm,L.input_layernorm,L.post_attention_layernorm}.weight 2048
+        model.layers.0.linear_attn.in_proj_qkvz.weight 12288,2048 F8_E4M3
+        model.layers.0.linear_attn.in_proj_ba.weight 64,2048
+        model.layers.0.linear_attn.conv1d.weight 8192,1,4
+        model.layers.0.linear_attn.{A_log,dt_bias} 32
+        model.layers.0.linear_attn.norm.weight 128
+        model.layers.{0.linear_attn.out,1.self_attn.o}_proj.weight 2048,4096 F8_E4M3
+        model.layers.1.self_attn.q_proj.weight 8192,2048 F8_E4M3
+        model.layers.1.self_attn.{k,v}_proj.weight 512,2048 F8_E4M3
+        model.layers.1.self_attn.{q,k}_norm.weight 256
+        L.mlp.gate.weight 512,2048
+        L.mlp.{experts.E,shared_expert}.{gate,up}_proj.weight 512,2048 F8_E4M3
+        L.mlp.{experts.E,shared_expert}.down_proj.weight 2048,512 F8_E4M3
+        L.mlp.shared_expert_gate.weight 1,2048
+        mtp.fc.weight 2048,4096""",
+    ),
+    "granite-4.0-h-tiny": (
+        sizes(1536, 512, 12, 4, vocab_size=100352, max_position_embeddings=131072)
+        | {"model_type": "granitemoehybrid", "architectures": ["GraniteMoeHybridForCausalLM"]}
+        | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+        | {"mamba_n_heads": 48, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_n_groups": 1}
+        | {"num_local_experts": 64, "num_experts_per_tok": 6, "shared_intermediate_size": 1024}
+        | {"tie_word_embeddings": True, "rope_scaling": None, "rope_theta": 10000},
+        """model.embed_tokens.weight 100352,1536
+        {model.norm,L.input_layernorm,L.post_attention_layernorm}.weight 1536
+        model.layers.0.mamba.in_proj.weight 6448,1536
+        model.layers.0.mamba.conv1d.weight 3328,1,4
+        model.layers.0.mamba.conv1d.bias 3328
+        model.layers.0.mamba.{A_log,D,dt_bias} 48
+        model.layers.0.mamba.norm.weight 3072
+        model.layers.0.mamba.out_proj.weight 1536,3072
+        model.layers.1.self_attn.{q,o}_proj.weight 1536,1536
+        model.layers.1.self_attn.{k,v}_proj.weight 512,1536
+        L.block_sparse_moe.router.layer.weight 64,1536
+        L.block_sparse_moe.input_linear.weight 64,1024,1536
+        L.block_sparse_moe.output_linear.weight 64,1536,512
+        L.shared_mlp.input_linear.weight 2048,1536
+        L.shared_mlp.output_linear.weight 1536,1024""",
+    ),
+    "Nemotron-3-Nano-30B-A3B": (
+        sizes(2688, 1856, 32, 2, head_dim=128, vocab_size=131072, max_position_embeddings=262144)
+        | {"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"], "n_groups": 8}
+        | {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E", "mlp_hidden_act": "relu2"}
+        | {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "conv_kernel": 4}
+        | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+        | {"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5}
+        | {"partial_rotary_factor": 1.0, "rope_theta": 10000, "sliding_window": None},
+        """{lm_head,backbone.embeddings}.weight 131072,2688
+        backbone.{norm_f,layers.0.norm,layers.1.norm,layers.2.norm}.weight 2688
+        backbone.layers.0.mixer.in_proj.weight 10304,2688
+        backbone.layers.0.mixer.conv1d.weight 6144,1,4
+        backbone.layers.0.mixer.conv1d.bias 6144
+        backbone.layers.0.mixer.{A_log,D,dt_bias} 64
+        backbone.layers.0.mixer.norm.weight 4096
+        backbone.layers.{0.mixer.out,1.mixer.o}_proj.weight 2688,4096
+        backbone.layers.1.mixer.q_proj.weight 4096,2688
+        backbone.layers.1.mixer.{k,v}_proj.weight 256,2688
+        backbone.layers.2.mixer.gate.weight 128,2688 F32
+        backbone.layers.2.mixer.gate.e_score_correction_bias 128 F32
+        backbone.layers.2.mixer.experts.E.up_proj.weight 1856,2688
+        backbone.layers.2.mixer.experts.E.down_proj.weight 2688,1856
+        backbone.layers.2.mixer.shared_experts.up_proj.weight 3712,2688
+        backbone.layers.2.mixer.shared_experts.down_proj.weight 2688,3712""",
+    ),
+    "gemma-4-26B-A4B-it": (
+        gemma_4(
+            2816,
+            2112,
+            16,
+            8,
+            num_global_key_value_heads=2,
+            attention_k_eq_v=True,
+            hidden_size_per_layer_input=0,
+            enable_moe_block=True,
+            num_experts=128,
+            top_k_experts=8,
+            moe_intermediate_size=704,
+            use_bidirectional_attention="vision",
+        ),
+        """model.language_model.embed_tokens.weight 262144,2816
+        model.language_model.norm.weight 2816
+        M.{0,1}.{input,post_attention,pre_feedforward,post_feedforward}_layernorm.weight 2816
+        M.{0,1}.{pre_feedforward_layernorm_2.weight,router.scale} 2816
+        M.{0,1}.post_feedforward_layernorm_{1,2}.weight 2816
+        M.{0,1}.layer_scalar 1
+        M.0.self_attn.q_proj.weight 4096,2816
+        M.0.self_attn.{k,v}_proj.weight 2048,2816
+        M.0.self_attn.o_proj.weight 2816,4096
+        M.0.self_attn.{q,k}_norm.weight 256
+        M.1.self_attn.q_proj.weight 8192,2816
+        M.1.self_attn.k_proj.weight 1024,2816
+        M.1.self_attn.o_proj.weight 2816,8192
+        M.1.self_attn.{q,k}_norm.weight 512
+        M.{0,1}.mlp.{gate,up}_proj.weight 2112,2816
+        M.{0,1}.mlp.down_proj.weight 2816,2112
+        M.{0,1}.router.proj.weight 128,2816
+        M.{0,1}.router.per_expert_scale 128
+        M.{0,1}.experts.gate_up_proj 128,1408,2816
+        M.{0,1}.experts.down_proj 128,2816,704
+        model.embed_vision.embedding_projection.weight 2816,1152
+        model.vision_tower.std_bias 1152""",
+    ),
+    "gemma-4-E2B-it": (
+        gemma_4(
+            1536,
+            6144,
+            8,
+            1,
+            num_global_key_value_heads=None,
+            num_kv_shared_layers=1,
+            num_hidden_layers=3,
+            layer_types=["sliding_attention", "full_attention", "full_attention"],
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=256,
+        ),
+        """model.language_model.embed_tokens.weight 262144,1536
+        model.language_model.embed_tokens_per_layer.weight 262144,768
+        model.language_model.per_layer_model_projection.weight 768,1536
+        model.language_model.per_layer_projection_norm.weight 256
+        model.language_model.norm.weight 1536
+        M.{0,1,2}.{input,post_attention,pre_feedforward,post_feedforward}_layernorm.weight 1536
+        M.{0,1,2}.post_per_layer_input_norm.weight 1536
+        M.{0,1,2}.per_layer_input_gate.weight 256,1536
+        M.{0,1,2}.per_layer_projection.weight 1536,256
+        M.{0,1,2}.layer_scalar 1
+        M.0.self_attn.q_proj.weight 2048,1536
+        M.0.self_attn.{k,v}_proj.weight 256,1536
+        M.0.self_attn.o_proj.weight 1536,2048
+        M.0.self_attn.{q,k}_norm.weight 256
+        M.{1,2}.self_attn.q_proj.weight 4096,1536
+        M.{1,2}.self_attn.{k,v}_proj.weight 512,1536
+        M.{1,2}.self_attn.o_proj.weight 1536,4096
+        M.{1,2}.self_attn.{q,k}_norm.weight 512
+        M.{0,1}.mlp.{gate,up}_proj.weight 6144,1536
+        M.{0,1}.mlp.down_proj.weight 1536,6144
+        M.2.mlp.{gate,up}_proj.weight 12288,1536
+        M.2.mlp.down_proj.weight 1536,12288
+        model.audio_tower.output_proj.bias 1536
+        model.embed_audio.embedding_projection.weight 1536,1536""",
+    ),
     "gpt-oss-20b": (
         sizes(2880, 2880, 64, 8, head_dim=64, vocab_size=201088, max_position_embeddings=131072)
         | {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "hidden_act": "silu"}
@@ -171,9 +372,11 @@ def expand(pattern):
 
 def write_hollow(folder, config, listing):
     (folder / "config.json").write_text(json.dumps(config))
-    experts = config.get("n_routed_experts") or config.get("num_local_experts", 0)
+    experts = config.get("n_routed_experts") or config.get("num_local_experts")
+    experts = experts or config.get("num_experts")
     tensors, header, end = {}, {}, 0
     for pattern, shape, *kind in map(str.split, listing.splitlines()):
+        pattern = pattern.replace("M.", "model.language_model.layers.")
         shape, kind = [*map(int, shape.split(","))], kind[0] if kind else "BF16"
         for named in expand(pattern):
             for name in {named.replace(".E.", f".{e}.") for e in range(experts or 1)}:
@@ -197,6 +400,7 @@ class ShapesOnly(Weights):
 
 KERNELS = SimpleNamespace(
     to_device=lambda tensor: tensor,
+    layer_shape=tuple,
     pack=lambda weights, count, **options: SimpleNamespace(data=torch.stack(list(weights))),
 )
 

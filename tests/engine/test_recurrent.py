@@ -257,9 +257,9 @@ def test_a_router_expects_a_hit_only_where_there_is_state():
                 ((_, pages),) = worker.index.match(request.page_hashes, worker.bit)
                 known = rig.known(request.tokens)
                 assert pages >= known // PAGE_TOKENS
-                # State in a page that is not full counts for its parent, whatever follows that.
+                # State in a page counts for its parent too, whatever tokens follow that.
                 assert pages == known // PAGE_TOKENS or any(
                     other.page_hashes[pages : pages + 1] == request.page_hashes[pages : pages + 1]
-                    and rig.known(other.tokens) // PAGE_TOKENS == pages
+                    and rig.known(other.tokens[: (pages + 1) * PAGE_TOKENS]) > pages * PAGE_TOKENS
                     for other in rig.requests
                 )

@@ -109,7 +109,7 @@ def test_tokens_and_logprobs_are_the_same_with_drafts_and_multi_step(engine, see
     settings |= {"max_tokens": chance.randint(20, 40)} | [
         {},
         {"stop_token_ids": range(4, 14)},
-        {"stop_token_ids": range(4, 100), "min_tokens": 15},
+        {"stop_token_ids": range(4, 100), "min_tokens": 19},
         {"frequency_penalty": 0.5, "presence_penalty": 0.2, "repetition_penalty": 1.3},
         {"top_p": 0.9, "top_k": 30},
         {"constraint": Alternating},

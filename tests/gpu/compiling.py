@@ -19,6 +19,7 @@ from warmturn.engine.kernels.cuda import attention, backend, experts, linear, re
 from warmturn.engine.kernels.interface import (
     Batch,
     ExpertWeights,
+    HeadNorms,
     KernelConfig,
     Matrix,
     StateTables,
@@ -97,6 +98,7 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     )
     kernels.linear(residual, intermediate, matrix(hidden_size, size), accumulate=True)
     kernels.linear(buffer(spec.vocab_size, torch.float32), residual, head)
+    kernels.soft_cap(buffer(spec.vocab_size, torch.float32), 30)
     if isinstance(attention, MLASpec):
         rotary, queries = (
             buffer(attention.num_heads * dim),
@@ -114,7 +116,9 @@ def launch_everything(spec, dtype, kv_dtype, spans):
     else:
         qkv = buffer(attention.qkv_size)
         kernels.linear(qkv, normed, matrix(attention.qkv_size, hidden_size, bias=vector))
-        kernels.rope_and_cache(qkv, batch, 0, (vector, vector) if attention.qk_norm else None, 0)
+        norms = HeadNorms(vector, vector, vector if attention.value_norm else None)
+        for layer in (0, None) if attention.value_norm else (0,):
+            kernels.rope_and_cache(qkv, batch, layer, norms if attention.qk_norm else None, 0)
         queries, keys = (
             n * attention.head_dim for n in (attention.num_heads, attention.num_kv_heads)
         )

@@ -90,6 +90,9 @@ PUBLISHED = {
         ),
         post_norms=True,
     ),
+    "gemma-4-31B's full layers": replace(
+        shape(32, 4, 512, sizes=(262144, 5376, 21504), qk_norm=True, value_norm=True), logit_cap=30
+    ),
     "MiniMax-M2": shape(
         48,
         8,

@@ -58,6 +58,12 @@ _SETTINGS |= {
 _DELTA = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
 _SETTINGS |= {
+    "gemma4_text": _WINDOW
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"head_dim": 16, "global_head_dim": 24, "num_global_key_value_heads": 1}
+    | {"attention_k_eq_v": True, "num_kv_shared_layers": 2, "final_logit_softcapping": 5.0}
+    | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 275}
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 20},
     "qwen3_5_text": _DELTA,
     "qwen3_next": _DELTA | _SETTINGS["qwen3_moe"] | {"shared_expert_intermediate_size": 26},
     "granitemoehybrid": _GRANITE
@@ -69,7 +75,7 @@ _SETTINGS |= {
 }
 # These only give other names to another family.
 _ALIASES = {"gemma3", "kimi_k2", "kimi_k25", "mistral3"}
-_ALIASES |= {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}
+_ALIASES |= {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "gemma4", "gemma4_unified"}
 FAMILIES = [family for family in families() if family not in _ALIASES]
 
 
@@ -100,7 +106,7 @@ class _MadeUpWeights:
     def vector(self, name, *shape):
         if name.endswith("A_log"):
             return torch.linspace(-5, 0, *shape)
-        if name.endswith("linear_attn.norm.weight"):
+        if name.endswith(("linear_attn.norm.weight", "scale", "layer_scalar")):
             return 1 + 0.3 * _noise(name, shape)
         return ("norm" in name) * self._unit_norm + 0.3 * _noise(name, shape)
 

@@ -36,7 +36,16 @@ class Late(Rising):
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "deepseek_v3", "gemma3_text", "gpt_oss", "minimax_m2", "qwen3_5_text", "nemotron_h"],
+    [
+        "llama",
+        "deepseek_v3",
+        "gemma3_text",
+        "gpt_oss",
+        "minimax_m2",
+        "gemma4_text",
+        "qwen3_5_text",
+        "nemotron_h",
+    ],
 )
 def test_graphs_give_the_references_logits_while_requests_come_and_go(gpu, family):
     runner = gpu.runner(family, pages=9)

@@ -77,7 +77,7 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         # Large enough for attention to be sharp, and for every norm and bias to matter.
-        weight.data = 1 + 0.3 * noise if "norm" in name else 0.15 * noise
+        weight.data = 1 + 0.3 * noise if "norm" in name or name.endswith("scale") else 0.15 * noise
         if name.endswith(("sinks", "gate_up_proj_bias")):  # so that gpt-oss's clamps are reached
             weight.data = 4 * noise
         if name.endswith("A_log"):  # so that some heads forget within a page, and some hardly ever
@@ -93,6 +93,8 @@ def write_random(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
+        if name.endswith("layer_scalar"):
+            bias.copy_(0.5 + torch.rand(1, generator=generator))
     return _save(model.to(dtype), folder, shard)
 
 

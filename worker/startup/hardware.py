@@ -61,7 +61,7 @@ class _Platform:
     def _agreed(self, size: sizing.PoolSize, model: Decoder, kernels: Kernels) -> sizing.PoolSize:
         """Returns the least size of all tensor-parallel ranks, which must have the same pages."""
         kv_tokens = model.tp.all_min(size.kv_tokens // PAGE_TOKENS, kernels.device) * PAGE_TOKENS
-        longest = self.spec.cache_groups.longest(kv_tokens, self.settings.step_tokens)
+        longest = model.spec.cache_groups.longest(kv_tokens, self.settings.step_tokens)
         return sizing.PoolSize(kv_tokens, min(size.max_model_len, longest))
 
     def _pages(self, size: sizing.PoolSize, spec: ModelSpec, page_bytes: int) -> int:

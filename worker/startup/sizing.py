@@ -162,7 +162,7 @@ def check(
         raise StartupError("--ep and --tp cannot be combined; give a worker one or the other")
     if settings.quantization != "none" and settings.device == "cuda":
         raise StartupError(f"--quantization {settings.quantization} runs only on --device cpu")
-    spec.shard(settings.tp)
+    spec = spec.shard(settings.tp)
     if ranks > max(spec.num_experts, 1):
         raise StartupError(
             f"--ep {ranks} needs at least {ranks} experts, "

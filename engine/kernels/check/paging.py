@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ....wire.pages import PAGE_TOKENS, pages_for
-from ...spec import LayerSpec, MLASpec, ModelSpec
-from ..interface import CUDA_LAYOUT, PADDING, Batch, Kernels
+from ...spec import AttentionSpec, LayerSpec, MLASpec, ModelSpec
+from ..interface import CUDA_LAYOUT, PADDING, Batch, HeadNorms, Kernels
 from .trial import Trial, agree, copy_for
 
 _LAYER, _EPS = 1, 0.25
@@ -22,9 +22,15 @@ _LAYER, _EPS = 1, 0.25
 class PagedBatch:
     """A batch over scattered pages of random KV. Each span is one sequence's positions."""
 
-    def __init__(self, trial: Trial, spans: Sequence[range], padding: int = 0) -> None:
+    def __init__(
+        self,
+        trial: Trial,
+        spans: Sequence[range],
+        padding: int = 0,
+        shape: AttentionSpec | MLASpec | None = None,
+    ) -> None:
         self._trial = trial
-        layer = LayerSpec(trial.config.spec.attention, None)
+        layer = LayerSpec(shape or trial.config.spec.attention, None)
         self.spec = replace(trial.config.spec, layers=(layer, layer))
         # Each table has a spare page, as a prompt's has before its last chunk.
         starts = [0, *accumulate(pages_for(span.stop) + 1 for span in spans)]
@@ -38,8 +44,8 @@ class PagedBatch:
         )
         angles = 2 * trial.random_fp32(self.rows, self.spec.attention.rotary_dim // 2)
         self._rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
-        shape = (starts[-1], *trial.reference.page_shape(self.spec))
-        self._cache = trial.random(*shape, dtype=trial.config.kv_dtype)
+        sizes = (starts[-1], *trial.reference.page_shape(self.spec))
+        self._cache = trial.random(*sizes, dtype=trial.config.kv_dtype)
         self._captured = len(spans) == self.live
 
     def batch(self, kernels: Kernels) -> Batch:
@@ -78,8 +84,10 @@ def store(trial: Trial, paged: PagedBatch) -> None:
             if isinstance(attention, MLASpec):
                 kernels.store_latent(latents, queries, batch, _LAYER, norms[0], _EPS)
             else:
-                qk_norms = norms if attention.qk_norm else None
-                kernels.rope_and_cache(queries, batch, _LAYER, qk_norms, _EPS)
+                own = HeadNorms(*norms, norms[0] if attention.value_norm else None)
+                kernels.rope_and_cache(
+                    queries, batch, _LAYER, own if attention.qk_norm else None, _EPS
+                )
 
         kernels.record(call)()
         caches.append(torch.stack(_by_token(kernels, spec, batch.cache.float())))

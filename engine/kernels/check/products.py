@@ -60,6 +60,17 @@ def multiply(trial: Trial, width: int, kind: Factor, shape: tuple[int, ...]) -> 
     trial.compare(f"multiply by {kind} factors", compute)
 
 
+def soft_cap(trial: Trial, width: int, cap: float) -> None:
+    x = cap * trial.random_fp32(3, width) ** 3
+
+    def compute(kernels: Kernels) -> torch.Tensor:
+        out = x.clone()
+        kernels.record(lambda: kernels.soft_cap(out, cap))()
+        return out
+
+    trial.compare("soft_cap", compute, fp32=True)
+
+
 def wide_qk_norm(trial: Trial, attention: AttentionSpec) -> None:
     queries, keys = (n * attention.head_dim for n in (attention.num_heads, attention.num_kv_heads))
     x, weight = trial.random(3, attention.qkv_size), trial.random_fp32(queries + keys)
@@ -144,11 +155,14 @@ def linear_by_head(trial: Trial, rows: int, heads: int, outputs: int, inputs: in
 def route(trial: Trial, rows: int, moe: MoESpec) -> None:
     logits = trial.random_fp32(rows, moe.num_experts)
     bias = 0.3 * trial.random_fp32(moe.num_experts) if moe.routing.sigmoid else None
+    scales = trial.random_fp32(moe.num_experts) if moe.names.scales else None
 
     def compute(kernels: Kernels) -> torch.Tensor:
         weights = logits.new_zeros(rows, moe.top_k)
         topk_ids = torch.zeros_like(weights, dtype=torch.int32)
-        kernels.record(lambda: kernels.route(topk_ids, weights, logits, moe.routing, bias))()
+        kernels.record(
+            lambda: kernels.route(topk_ids, weights, logits, moe.routing, bias, scales)
+        )()
         # By expert, since the order of the choices is free.
         matches = topk_ids[:, :, None] == torch.arange(moe.num_experts, device=topk_ids.device)
         return (matches * weights[:, :, None]).sum(1)

@@ -27,19 +27,20 @@ def check_kernels(kernels: Kernels, config: KernelConfig) -> None:
     steps = [[*_DECODES, range(30, 35), range(3, 70), range(260, 261)]]
     if on_gpu:  # enough decodes and prompt tokens that no context is split
         steps.append([range(5, 6)] * 140 + [range(700)])
-    batches = [paging.PagedBatch(trial, spans) for spans in steps]
-    for paged in [*batches, paging.PagedBatch(trial, _DECODES, padding=kernels.capturable)]:
-        paging.store(trial, paged)
-        paging.attend(trial, paged)
-        if config.spec.windows:
-            paging.attend(trial, paged, _WINDOW)
+    for shape in config.spec.attention_shapes:
+        batches = [paging.PagedBatch(trial, spans, shape=shape) for spans in steps]
+        for paged in [*batches, paging.PagedBatch(trial, _DECODES, kernels.capturable, shape)]:
+            paging.store(trial, paged)
+            paging.attend(trial, paged)
+            if config.spec.windows:
+                paging.attend(trial, paged, _WINDOW)
     for spec in config.spec.recurrent_layers[:1]:
         recurrent.check(trial, spec)
 
 
 def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
     spec = trial.config.spec
-    hidden_size, attention, heads = spec.hidden_size, spec.attention, spec.attention.num_heads
+    hidden_size = spec.hidden_size
 
     def linear(outputs: int, inputs: int, **options: Any) -> None:
         products.linear(trial, rows, _shortened(trial, outputs, inputs), inputs, **options)
@@ -60,26 +61,35 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
             linear(1, hidden_size)
             products.multiply(trial, mlp.intermediate_size, "sigmoid", (3, 1))
         linear(hidden_size, mlp.intermediate_size, **last)
-    if isinstance(attention, MLASpec):
-        q_rank, rank, nope = attention.q_lora_rank, attention.kv_lora_rank, attention.nope_dim
-        if q_rank:
-            linear(q_rank, hidden_size)
-            products.norm(trial, q_rank, fp32_input=False, fp32_output=False)
-        linear(heads * nope, q_rank or hidden_size)
-        linear(heads * attention.rotary_dim, q_rank or hidden_size)
-        linear(rank + attention.rotary_dim, hidden_size, biased=True)
-        for outputs, inputs in ((rank, nope), (attention.v_head_dim, rank)):
-            products.linear_by_head(trial, rows[-1], min(heads, 3), outputs, inputs)
-    else:
-        linear(attention.qkv_size, hidden_size, biased=True)
-        if attention.output_gate:
-            linear(size := attention.num_heads * attention.head_dim, hidden_size)
-            products.multiply(trial, size, "sigmoid", (3, size))
-        if attention.wide_qk_norm:
-            products.wide_qk_norm(trial, attention)
-        if attention.query_scaling:
-            products.scale_queries(trial, attention, attention.query_scaling)
-    linear(hidden_size, attention.buffers()["attended"].columns, **last)
+    for attention in spec.attention_shapes:
+        heads = attention.num_heads
+        if isinstance(attention, MLASpec):
+            q_rank, rank, nope = attention.q_lora_rank, attention.kv_lora_rank, attention.nope_dim
+            if q_rank:
+                linear(q_rank, hidden_size)
+                products.norm(trial, q_rank, fp32_input=False, fp32_output=False)
+            linear(heads * nope, q_rank or hidden_size)
+            linear(heads * attention.rotary_dim, q_rank or hidden_size)
+            linear(rank + attention.rotary_dim, hidden_size, biased=True)
+            for outputs, inputs in ((rank, nope), (attention.v_head_dim, rank)):
+                products.linear_by_head(trial, rows[-1], min(heads, 3), outputs, inputs)
+            linear(hidden_size, heads * attention.v_head_dim, **last)
+        else:
+            linear(attention.qkv_size, hidden_size, biased=True)
+            linear(hidden_size, heads * attention.head_dim, **last)
+            if attention.output_gate:
+                linear(size := heads * attention.head_dim, hidden_size)
+                products.multiply(trial, size, "sigmoid", (3, size))
+            if attention.wide_qk_norm:
+                products.wide_qk_norm(trial, attention)
+            if attention.query_scaling:
+                products.scale_queries(trial, attention, attention.query_scaling)
+    if spec.per_layer_size:
+        products.multiply(trial, spec.per_layer_size, "gelu_tanh", (3, spec.per_layer_size))
+    if spec.layer_scalars:
+        products.multiply(trial, hidden_size, "plain", (1,))
+    if spec.logit_cap:
+        products.soft_cap(trial, _shortened(trial, spec.vocab_size, hidden_size), spec.logit_cap)
     for layer in spec.recurrent_layers[:1]:
         size = layer.values_size
         linear(layer.qkv_size, hidden_size)

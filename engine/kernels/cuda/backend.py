@@ -8,7 +8,7 @@ import torch
 import triton
 
 from ....wire.pages import PAGE_TOKENS
-from ...spec import Activation, ModelSpec
+from ...spec import Activation, KVCacheSpec, ModelSpec
 from ..interface import (
     CUDA_LAYOUT,
     LATENT_LAYOUT,
@@ -24,7 +24,7 @@ from . import linear as linear_kernels
 from . import recurrent as recurrent_kernels
 from . import rows as row_kernels
 from .attention import Operands, TritonAttention
-from .plan import DevicePlan, TritonPlan
+from .plan import DevicePlan, PlansByShape, TritonPlan
 from .tiles import has_rows
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class CudaKernels(Kernels):
     embed = staticmethod(row_kernels.embed)
     rms_norm = staticmethod(row_kernels.rms_norm)
     multiply = staticmethod(row_kernels.multiply)
+    soft_cap = staticmethod(row_kernels.soft_cap)
     qk_mean_squares = staticmethod(row_kernels.qk_mean_squares)
     qk_norm = staticmethod(row_kernels.qk_norm)
     scale_queries = staticmethod(row_kernels.scale_queries)
@@ -65,11 +66,9 @@ class CudaKernels(Kernels):
         libraries = f"FlashInfer {flashinfer.version}, " if flashinfer else ""
         self.description = f"{self.name} backend ({libraries}Triton {triton.__version__}), {where}"
 
-    def page_shape(self, spec: ModelSpec) -> tuple[int, ...]:
-        heads, head_dim, latent = spec.attention.kv_cache
-        if latent:
-            return super().page_shape(spec)
-        return spec.cache_groups.layers_per_page, 2, heads, PAGE_TOKENS, head_dim
+    def layer_shape(self, cache: KVCacheSpec) -> tuple[int, ...]:
+        heads, head_dim, latent = cache
+        return super().layer_shape(cache) if latent else (2, heads, PAGE_TOKENS, head_dim)
 
     def layout(self, spec: ModelSpec) -> str:
         return LATENT_LAYOUT if spec.attention.kv_cache.latent else CUDA_LAYOUT
@@ -78,10 +77,18 @@ class CudaKernels(Kernels):
         self, spec: ModelSpec, cache: torch.Tensor, *, rows: int, pages: int, captured: bool
     ) -> AttentionPlan:
         itemsize = max(self.dtype.itemsize, cache.itemsize)
-        kernel = TritonAttention(spec.attention, itemsize, self._multiprocessors)
-        if self._flashinfer and rows:
-            return self._flashinfer.plan(kernel, rows, pages, captured)
-        return TritonPlan(kernel, self.device, rows, captured)
+        kernels = {
+            self.layer_shape(shape.kv_cache): TritonAttention(
+                shape, itemsize, self._multiprocessors
+            )
+            for shape in spec.attention_shapes
+        }
+        if self._flashinfer and rows:  # it is not chosen for a model with windows
+            return self._flashinfer.plan(kernels.popitem()[1], rows, pages, captured)
+        plans = {
+            key: TritonPlan(each, self.device, rows, captured) for key, each in kernels.items()
+        }
+        return PlansByShape(plans) if len(plans) > 1 else plans.popitem()[1]
 
     def pack(
         self,
@@ -139,8 +146,10 @@ class CudaKernels(Kernels):
             self._plan_of(batch, scale).attend(operands, batch)
 
     def _plan_of(self, batch: Batch, scale: float) -> DevicePlan:
-        if not isinstance(batch.plan, DevicePlan):
+        plan = batch.plan
+        plan = plan.plans[batch.cache.shape[2:]] if isinstance(plan, PlansByShape) else plan
+        if not isinstance(plan, DevicePlan):
             raise ValueError("attention on a GPU needs a batch with a plan from `Kernels.plan`")
         if scale != self._scale:
             raise ValueError(f"attention was planned with the scale {self._scale}, not {scale}")
-        return batch.plan
+        return plan

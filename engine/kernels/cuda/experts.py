@@ -168,6 +168,7 @@ def route(
     logits: torch.Tensor,
     routing: ExpertRouting,
     bias: torch.Tensor | None,
+    scales: torch.Tensor | None = None,
 ) -> None:
     if not has_rows(topk_ids, topk_weights, logits):
         return
@@ -178,6 +179,7 @@ def route(
         topk_weights,
         logits,
         bias,
+        scales,
         float(routing.scale),
         RENORMALIZE=routing.renormalize,
         GROUPS=groups,
@@ -197,6 +199,7 @@ def _route(
     weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     scale: tl.tensor,
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -240,5 +243,7 @@ def _route(
         keys = tl.where(experts == expert, -float("inf"), keys)
     if RENORMALIZE:
         top_scores /= tl.sum(top_scores) + 1e-20
+    if scales is not None:
+        top_scores *= tl.load(scales + top_ids)
     tl.store(topk_ids + row * TOP_K + choices, top_ids, choices < TOP_K)
     tl.store(weights + row * TOP_K + choices, top_scores * scale, choices < TOP_K)

@@ -115,3 +115,14 @@ class TritonPlan(DevicePlan):
     def _attend(self, operands: Operands, batch: Batch) -> None:
         self._kernel.single_rows(operands, batch, self._single_rows)
         self._kernel.tiles(operands, batch, self._tiled_rows, self._tiles[: self._count])
+
+
+@dataclass(frozen=True)
+class PlansByShape(AttentionPlan):
+    """For a model whose windowed layers have other heads than its full ones."""
+
+    plans: dict[tuple[int, ...], TritonPlan]  # by `Kernels.layer_shape`
+
+    def update(self, positions: torch.Tensor, tables: torch.Tensor, pages: torch.Tensor) -> None:
+        for plan in self.plans.values():
+            plan.update(positions, tables, pages)

@@ -2,6 +2,9 @@
 
 Neither needs a plan. Every row gets a program, and in the scan the first row's takes its whole
 sequence, with its part of the state in registers, while the others end at once.
+
+A key's values are cut into slices, as a first dimension, so that each warp multiplies one slice.
+With whole keys, every warp would need more registers than it has.
 """
 
 from typing import Any
@@ -17,7 +20,7 @@ from .tiles import ALL_REGISTERS, LEAST_SIDE, blocks_for, covering, has_rows
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _CONV_BLOCK = 512
-_VALUE_BLOCK = 32
+_SLICE = tl.constexpr(LEAST_SIDE)
 # These start at any row of a micro-batch, so their alignment must not select a compiled variant.
 _SLICED = ["positions", "tables", "owns", "previous", "gates"]
 
@@ -53,7 +56,9 @@ def scan(
     heads: torch.Tensor,
 ) -> None:
     if has_rows(out, qkv, gates, batch.positions, batch.tables):
-        _scan[(len(qkv), spec.num_heads, blocks_for(spec.value_dim, _VALUE_BLOCK))](
+        is_delta = isinstance(spec, GatedDeltaSpec)
+        width = 16 if is_delta else 32  # as many of a head's values as fit the registers
+        _scan[(len(qkv), spec.num_heads, blocks_for(spec.value_dim, width))](
             out,
             qkv,
             gates,
@@ -63,13 +68,13 @@ def scan(
             KEYS=spec.layout.keys,
             UPDATES=spec.layout.updates,
             DECAYS=spec.layout.decays,
-            IS_DELTA=isinstance(spec, GatedDeltaSpec),
+            IS_DELTA=is_delta,
             KEY_HEADS=spec.num_key_heads,
             HEADS=spec.num_heads,
             KEY_DIM=spec.key_dim,
             VALUE_DIM=spec.value_dim,
-            BLOCK_K=max(covering(spec.key_dim), LEAST_SIDE),
-            BLOCK_V=_VALUE_BLOCK,
+            SLICES=covering(blocks_for(spec.key_dim, LEAST_SIDE)),
+            BLOCK_V=width,
             num_warps=8,
             maxnreg=ALL_REGISTERS,
         )
@@ -173,17 +178,25 @@ def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _whole(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """The product over all slices."""
+    return tl.sum(_dot(left, right), 0)
+
+
+@triton.jit
 def _turn_page(
     state: tl.tensor, keys: tl.tensor, updates: tl.tensor, decays: tl.tensor
 ) -> tl.tensor:
     """Returns the state after a full log."""
     last = tl.sum(tl.where(tl.arange(0, _PAGE) == _PAGE - 1, decays, 0.0))
-    return state * tl.exp(last) + _dot(tl.trans(keys), updates * tl.exp(last - decays)[:, None])
+    left = updates * tl.exp(last - decays)[:, None]
+    each = tl.broadcast_to(left[None], (keys.shape[0], _PAGE, updates.shape[1]))
+    return state * tl.exp(last) + _dot(tl.trans(keys, 0, 2, 1), each)
 
 
 @triton.jit
 def _unit(vectors: tl.tensor) -> tl.tensor:
-    return vectors * tl.rsqrt(tl.sum(vectors * vectors, 1) + 1e-6)[:, None]
+    return vectors * tl.rsqrt(tl.sum(tl.sum(vectors * vectors, 2), 0) + 1e-6)[None, :, None]
 
 
 @triton.jit(do_not_specialize=["count", "start"], do_not_specialize_on_alignment=_SLICED)
@@ -211,7 +224,7 @@ def _scan(
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -219,11 +232,13 @@ def _scan(
     if (position < 0) | (tl.load(tables + row - 1, row > 0, -1) == table):
         return
     key_head, slots = head // (HEADS // KEY_HEADS), tl.arange(0, _PAGE)
-    down, across = tl.arange(0, BLOCK_K), part * BLOCK_V + tl.arange(0, BLOCK_V)
-    in_key, in_value = (down < KEY_DIM)[None, :], (across < VALUE_DIM)[None, :]
+    down = tl.arange(0, SLICES)[:, None] * _SLICE + tl.arange(0, _SLICE)[None, :]
+    across = part * BLOCK_V + tl.arange(0, BLOCK_V)
+    in_key, in_value = (down < KEY_DIM)[:, None, :], (across < VALUE_DIM)[None, :]
     # A row of the state is in one page, and so is found once.
     state_rows = start + (head * KEY_DIM + down) * VALUE_DIM
-    key_places = start + KEYS + (slots[:, None] * KEY_HEADS + key_head) * KEY_DIM + down[None, :]
+    key_places = (start + KEYS + (slots * KEY_HEADS + key_head) * KEY_DIM)[None, :, None]
+    key_places += down[:, None, :]
     update_places = start + UPDATES + (head * _PAGE + slots[:, None]) * VALUE_DIM + across[None, :]
     decay_places = start + DECAYS + head * _PAGE + slots
     rate, bias = tl.load(by_head + head), tl.load(by_head + HEADS + head)
@@ -234,7 +249,7 @@ def _scan(
     block, old = pages + source * BLOCK_PAGES, (slots < logged) & (source >= 0)
     wanted = (down < KEY_DIM) & (source >= 0)
     lines = _find(cache, block, state_rows, wanted, USED, STRIDE)
-    state = tl.load(lines[:, None] + across[None, :], wanted[:, None] & in_value, 0.0)
+    state = tl.load(lines[:, :, None] + across, wanted[:, :, None] & in_value, 0.0)
     keys = _read(cache, block, key_places, old[:, None] & in_key, USED, STRIDE)
     updates = _read(cache, block, update_places, old[:, None] & in_value, USED, STRIDE)
     decays = _read(cache, block, decay_places, old, USED, STRIDE)
@@ -247,14 +262,14 @@ def _scan(
             state = _turn_page(state, keys, updates, decays)
             wanted = (down < KEY_DIM) & (own >= 0)
             lines = _find(cache, block, state_rows, wanted, USED, STRIDE)
-            tl.store(lines[:, None] + across[None, :], state, wanted[:, None] & in_value)
+            tl.store(lines[:, :, None] + across, state, wanted[:, :, None] & in_value)
         rows, old = first + slots, slots < slot
         new = (slots >= slot) & (rows < count)
         new &= (tl.load(tables + rows, new, -1) == table) & (
             tl.load(positions + rows, new, -1) >= 0
         )
         inputs = qkv + rows.to(tl.int64)[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
-        pairs = inputs + key_head * KEY_DIM + down[None, :]
+        pairs = inputs[None] + key_head * KEY_DIM + down[:, None, :]
         queries = tl.load(pairs, new[:, None] & in_key, 0.0).to(tl.float32)
         fresh = tl.load(pairs + KEY_HEADS * KEY_DIM, new[:, None] & in_key, 0.0).to(tl.float32)
         columns = head * VALUE_DIM + across[None, :]
@@ -273,8 +288,8 @@ def _scan(
         left = tl.exp(decays)[:, None]  # of the state before the page
         if IS_DELTA:
             beta = tl.where(new, tl.sigmoid(tl.load(own_gates + HEADS, new, 0.0)), 0.0)[:, None]
-            updates = tl.where(old[:, None], updates, beta * (values - left * _dot(keys, state)))
-            overlaps = beta * weights * _dot(keys, tl.trans(keys))
+            updates = tl.where(old[:, None], updates, beta * (values - left * _whole(keys, state)))
+            overlaps = beta * weights * _whole(keys, tl.trans(keys, 0, 2, 1))
             # Each update is less what the earlier ones have already stored under its key.
             for later in range(slot, slot + tl.sum(new.to(tl.int32))):
                 is_earlier = (slots[:, None] == later) & (slots[None, :] < later)
@@ -283,8 +298,8 @@ def _scan(
                 updates -= tl.where(slots[:, None] == later, known[None, :], 0.0)
         else:
             updates = tl.where(old[:, None], updates, steps[:, None] * values)
-        result = left * _dot(queries, state) + skip * values
-        result += _dot(weights * _dot(queries, tl.trans(keys)), updates)
+        result = left * _whole(queries, state) + skip * values
+        result += _dot(weights * _whole(queries, tl.trans(keys, 0, 2, 1)), updates)
         target = out + rows.to(tl.int64)[:, None] * (HEADS * VALUE_DIM) + columns
         tl.store(target, result, new[:, None] & in_value)
 

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from ....wire.pages import PAGE_TOKENS
 from ...spec import QueryScaling
-from ..interface import Batch, Factor, Matrix
-from .tiles import blocks_for, covering, has_rows, warps_for
+from ..interface import Batch, Factor, HeadNorms, Matrix
+from .tiles import activate, blocks_for, covering, has_rows, warps_for
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _BLOCK = 1024
@@ -95,9 +95,22 @@ def _multiply_rows(
     factor = tl.load(factors + row * ROW_STRIDE + columns * COLUMN_STRIDE, real, 0.0).to(tl.float32)
     if KIND == "sigmoid":
         factor = tl.sigmoid(factor)
-    elif KIND == "silu":
-        factor *= tl.sigmoid(factor)
+    elif KIND != "plain":
+        factor = activate(factor, 1.0, KIND)
     tl.store(target, tl.load(target, real).to(tl.float32) * factor, real)
+
+
+def soft_cap(x: torch.Tensor, cap: float) -> None:
+    if has_rows(x):
+        _soft_cap[(len(x), blocks_for(x.shape[1], _BLOCK))](x, float(cap), x.shape[1], _BLOCK)
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0)
+    capped = cap * (2 * tl.sigmoid(2 * values / cap) - 1) + 0 * values
+    tl.store(x + row * WIDTH + columns, capped, columns < WIDTH)
 
 
 def qk_mean_squares(
@@ -182,23 +195,27 @@ def _scale_queries(
 def rope_and_cache(
     qkv: torch.Tensor,
     batch: Batch,
-    layer: int,
-    qk_norms: tuple[torch.Tensor, torch.Tensor] | None,
+    layer: int | None,
+    norms: HeadNorms | None,
     eps: float,
 ) -> None:
     if not has_rows(qkv, batch.rotation, batch.positions, batch.tables):
         return
     kv_heads, _, dim = batch.cache.shape[3:]
+    kv_heads *= layer is not None
     heads = qkv.shape[1] // dim - 2 * kv_heads
-    _rotate_and_store[(len(qkv), 3)](
+    # Otherwise so many queries would not fit the registers.
+    halves = 2 if heads * dim > 8192 and heads % 2 == 0 else 1
+    _rotate_and_store[(len(qkv), halves + 2 * bool(kv_heads))](
         qkv,
-        *(qk_norms or (None, None)),
+        *(norms or (None,) * 3),
         float(eps),
-        *_paging(batch, layer),
+        *_paging(batch, layer or 0),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
-        BLOCK_HEADS=covering(heads),
+        QUERY_PARTS=halves,
+        BLOCK_HEADS=covering(heads // halves),
         ROTARY=batch.rotation.shape[1],
         BLOCK_KV_HEADS=covering(kv_heads),
         BLOCK_DIM=covering(dim),
@@ -246,6 +263,7 @@ def _rotate_and_store(
     qkv: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: tl.tensor,
     rotation: tl.tensor,
     positions: tl.tensor,
@@ -258,17 +276,29 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     ROTARY: tl.constexpr,
+    QUERY_PARTS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A row has three programs: for its queries, its keys and its values."""
-    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """A row has programs for its queries, up to part 0, and then for its keys and its values."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1) + 1 - QUERY_PARTS
     qkv += row * (HEADS + 2 * KV_HEADS) * DIM
     rotation += row * ROTARY
     position = tl.load(positions + row)
-    if part == 0:
-        _rotate(qkv, rotation, query_norm, eps, HEADS, DIM, ROTARY, BLOCK_HEADS, BLOCK_DIM)
+    if part <= 0:
+        own = qkv + tl.program_id(1) * (HEADS // QUERY_PARTS * DIM)
+        _rotate(
+            own,
+            rotation,
+            query_norm,
+            eps,
+            HEADS // QUERY_PARTS,
+            DIM,
+            ROTARY,
+            BLOCK_HEADS,
+            BLOCK_DIM,
+        )
     elif position >= 0:
         heads, columns = tl.arange(0, BLOCK_KV_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
         real = (heads < KV_HEADS) & (columns < DIM)
@@ -278,7 +308,10 @@ def _rotate_and_store(
                 source, rotation, key_norm, eps, KV_HEADS, DIM, ROTARY, BLOCK_KV_HEADS, BLOCK_DIM
             )
         else:
-            values = tl.load(source + heads * DIM + columns, real).to(tl.float32)
+            values = tl.load(source + heads * DIM + columns, real, 0.0).to(tl.float32)
+            if value_norm is not None:
+                values *= tl.rsqrt(tl.sum(values * values, 1) / DIM + eps)[:, None]
+                values *= tl.load(value_norm + columns, columns < DIM, 0.0)
         page = tl.load(pages + tl.load(tables + row) + position // _PAGE).to(tl.int64)
         slots = ((part - 1) * KV_HEADS + heads) * _PAGE + position % _PAGE
         target = cache + page * page_stride + slots * DIM + columns

@@ -233,7 +233,7 @@ void attend_with(const PagedAttention& a, int64_t value_dim, CopyQuery copy_quer
 }
 
 void paged_attention(const PagedAttention& a) {
-  const int64_t dim = a.cache.head_dim, width = (a.heads + 2 * a.cache.kv_heads) * dim;
+  const int64_t dim = a.cache.head_dim, width = a.width;
   const auto copy_query = [&](float* to, int64_t row, int64_t head) {
     std::copy_n(a.qkv + row * width + head * dim, dim, to);
   };

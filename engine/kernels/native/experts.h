@@ -52,6 +52,7 @@ void route(const Route& a) {
       for (int64_t expert = 0; !a.bias && expert < a.experts; ++expert) total += score(expert);
     }
     for (int64_t k = 0; k < a.top_k; ++k) weights[k] = weights[k] / total * float(a.scale);
+    for (int64_t k = 0; a.scales && k < a.top_k; ++k) weights[k] *= a.scales[chosen[k]];
   });
 }
 

@@ -44,6 +44,7 @@ const InstructionSet kernels = {
         OPERATION(RmsNorm, rms_norm),
         OPERATION(Linear, linear),
         OPERATION(MultiplyRows, multiply_rows),
+        OPERATION(SoftCap, soft_cap),
         OPERATION(QkMeanSquares, qk_mean_squares),
         OPERATION(QkNorm, qk_norm),
         OPERATION(ScaleQueries, scale_queries),

@@ -20,10 +20,10 @@ constexpr int kPageTokens = 16;
 
 enum class Type : int64_t { float32, float16, bfloat16, float8, int8 };
 
-// The activations that ../../spec.py describes.
+// The activations that ../../spec/sublayers.py describes.
 enum class Gate : int64_t { none, silu, gelu_tanh, clamped_swiglu, relu2 };
 
-enum class Factor : int64_t { plain, sigmoid, silu };
+enum class Factor : int64_t { plain, sigmoid, silu, gelu_tanh };
 
 // `outputs` by `inputs` weights, packed in panels as panels.h describes.
 struct Matrix {
@@ -90,6 +90,12 @@ struct MultiplyRows {
   Factor kind;
 };
 
+struct SoftCap {
+  float* x;
+  int64_t count;
+  double cap;
+};
+
 struct QkMeanSquares {
   float* out;
   const float* qkv;
@@ -123,8 +129,8 @@ struct Linear {
 
 struct RopeAndCache {
   float* qkv;
-  int64_t heads, rotary_dim;
-  const float *rotation, *query_norm, *key_norm;
+  int64_t heads, kv_heads, rotary_dim;  // with no KV heads, nothing is stored
+  const float *rotation, *query_norm, *key_norm, *value_norm;
   double eps;
   Cache cache;
   Batch batch;
@@ -133,7 +139,7 @@ struct RopeAndCache {
 struct PagedAttention {
   float* out;
   const float* qkv;
-  int64_t heads;
+  int64_t width, heads;
   double scale;
   int64_t window;  // 0 is none
   const float* sinks;
@@ -183,7 +189,7 @@ struct Scan {
 struct Route {
   int32_t* chosen;
   float* weights;
-  const float *logits, *bias;  // with a bias, scores are sigmoids
+  const float *logits, *bias, *scales;  // with a bias, scores are sigmoids
   int64_t rows, experts, top_k, renormalize, groups, top_groups;
   double scale;
 };
@@ -231,7 +237,7 @@ struct Operation {
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 20;
+constexpr int kOperations = 21;
 
 struct InstructionSet {
   const char* name;

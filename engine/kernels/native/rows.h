@@ -32,8 +32,23 @@ void multiply_rows(const MultiplyRows& a) {
       const int64_t left = a.width - i;
       const Floats factor = a.column_stride ? load_up_to(factors + i, left) : splat(*factors);
       Floats value = load_up_to(x + i, left);
-      if (a.kind != Factor::sigmoid) value *= factor;
-      store_up_to(x + i, a.kind == Factor::plain ? value : times_sigmoid(value, factor), left);
+      if (a.kind == Factor::plain) value *= factor;
+      if (a.kind == Factor::sigmoid) value = times_sigmoid(value, factor);
+      if (a.kind == Factor::silu) value = activate(Gate::silu, factor, value);
+      if (a.kind == Factor::gelu_tanh) value = activate(Gate::gelu_tanh, factor, value);
+      store_up_to(x + i, value, left);
+    }
+  });
+}
+
+void soft_cap(const SoftCap& a) {
+  constexpr int64_t kTaskValues = 16384;
+  const float cap = a.cap;
+  parallel(divide_up(a.count, kTaskValues), [&](int64_t task, int) {
+    const int64_t end = std::min(a.count, (task + 1) * kTaskValues);
+    for (int64_t i = task * kTaskValues; i < end; i += kLanes) {
+      const Floats x = load_up_to(a.x + i, end - i);  // tanh(y) is 2 sigmoid(2y) - 1
+      store_up_to(a.x + i, times_sigmoid(splat(2 * cap), x * (2 / cap)) - cap + x * 0.0f, end - i);
     }
   });
 }
@@ -81,7 +96,7 @@ INLINE Element* head_in_page(const Cache& cache, int64_t page, int64_t head) {
 }
 
 void rope_and_cache(const RopeAndCache& a) {
-  const int64_t dim = a.cache.head_dim, kv_heads = a.cache.kv_heads;
+  const int64_t dim = a.cache.head_dim, kv_heads = a.kv_heads;
   with_cache_type(a.cache, [&](auto* type) {
     using Element = std::remove_pointer_t<decltype(type)>;
     for_rows(a.batch.rows, [&](int64_t row) {
@@ -95,7 +110,8 @@ void rope_and_cache(const RopeAndCache& a) {
       const int64_t position = a.batch.positions[row], slot = position % kPageTokens;
       const int64_t page = a.batch.pages[a.batch.tables[row] + position / kPageTokens];
       for (int64_t head = 0; head < kv_heads; ++head) {
-        const float *key = heads + (a.heads + head) * dim, *value = key + kv_heads * dim;
+        float *key = heads + (a.heads + head) * dim, *value = key + kv_heads * dim;
+        if (a.value_norm) normalize(value, value, a.value_norm, dim, a.eps);
         Element* values = head_in_page<Element>(a.cache, page, head);
         Element* keys = values + kPageTokens * dim;
         for (int64_t i = 0; i < dim; ++i) {

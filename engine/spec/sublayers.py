@@ -1,17 +1,11 @@
-"""A model as a list of layers, each declaring its own KV cache, buffers and size.
-
-Nothing here needs torch or weights, so a deployment is sized, or refused, before any download.
-`layers/` has the class that loads and runs each kind of spec.
-"""
+"""The kinds of attention and of MLP that a layer is made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import ClassVar, Literal, NamedTuple, Self
 
-from ..common.errors import StartupError
-from .cache_groups import CacheGroups, StateLayout
+from ...common.errors import StartupError
+from ..cache_groups import StateLayout
 
 # In an int8 matrix, this many adjacent weights of an output share a scale.
 INT8_GROUP = 64
@@ -90,6 +84,9 @@ class AttentionSpec(SublayerSpec):
     window: int | None = None  # a query sees only this many tokens, itself among them
     sinks: bool = False  # each head has a learned score, which takes weight from all its tokens
     query_scaling: QueryScaling | None = None
+    value_norm: bool = False  # over each head, with no weight
+    values_are_keys: bool = False  # k_proj gives both, before their norms
+    shares_kv: bool = False  # it has only queries, and reads the last earlier layer with its window
     output_gate: bool = False  # q_proj also gives each head a gate, whose sigmoid scales its result
     kv_replicas: int = 1  # how many tensor-parallel ranks hold each KV head
 
@@ -103,13 +100,23 @@ class AttentionSpec(SublayerSpec):
 
     @property
     def qkv_size(self) -> int:
-        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        return (self.num_heads + (0 if self.shares_kv else 2 * self.num_kv_heads)) * self.head_dim
+
+    @property
+    def shape(self) -> Self:
+        """All that the kernels are planned and checked for."""
+        return replace(self, window=None, shares_kv=False)
+
+    @property
+    def buffer_names(self) -> tuple[str, str]:
+        """Of its queries, keys and values, and of its results. Layers may differ in their sizes."""
+        return f"qkv_{self.qkv_size}", f"attended_{self.num_heads * self.head_dim}"
 
     def buffers(self) -> dict[str, Buffer]:
         squares = {"mean_squares": Buffer(2, "float32")} if self.wide_qk_norm else {}
-        attended = Buffer(self.num_heads * self.head_dim)
-        gates = {"output_gates": attended} if self.output_gate else {}
-        return {"qkv": Buffer(self.qkv_size), "attended": attended, **squares, **gates}
+        (qkv, attended), results = self.buffer_names, Buffer(self.num_heads * self.head_dim)
+        gates = {"output_gates": results} if self.output_gate else {}
+        return {qkv: Buffer(self.qkv_size), attended: results, **squares, **gates}
 
     def parameters(self, hidden_size: int) -> int:
         outputs = self.num_heads * self.head_dim * (1 + self.output_gate)
@@ -134,6 +141,12 @@ class MLASpec(SublayerSpec):
     v_head_dim: int
     scale: float
     interleaved: bool  # the checkpoint pairs each rotary value with its neighbour
+    window: ClassVar[None] = None
+    shares_kv: ClassVar[bool] = False
+
+    @property
+    def shape(self) -> Self:
+        return self
 
     @property
     def kv_cache(self) -> KVCacheSpec:
@@ -240,14 +253,18 @@ class Mamba2Spec(RecurrentSpec):
 @dataclass(frozen=True)
 class MLPSpec(SublayerSpec):
     intermediate_size: int
-    name: str = "mlp"  # of its tensors within the layer, and of its buffer
+    name: str = "mlp"  # of its tensors within the layer
     activation: Activation = "silu"
     stacked: bool = False  # its tensors are input_linear, with gate and up rows, and output_linear
     output_gate: bool = False  # the sigmoid of one more projection, {name}_gate, scales its result
 
+    @property
+    def buffer_name(self) -> str:
+        return f"intermediate_{self.intermediate_size}"
+
     def buffers(self) -> dict[str, Buffer]:
         gate = {"mlp_gate": Buffer(1)} if self.output_gate else {}
-        return {self.name: Buffer(self.intermediate_size), **gate}
+        return {self.buffer_name: Buffer(self.intermediate_size), **gate}
 
     def parameters(self, hidden_size: int) -> int:
         rows = (2 + is_gated(self.activation)) * self.intermediate_size + self.output_gate
@@ -266,6 +283,8 @@ class ExpertNames(NamedTuple):
     up: str | None = "mlp.experts.{}.up_proj"
     down: str = "mlp.experts.{}.down_proj"
     router_bias: str = "mlp.gate.e_score_correction_bias"  # of sigmoid routing
+    suffix: str = ".weight"  # of `gate`, `up` and `down`
+    scales: str | None = None  # a learned factor on each expert's weight
     # As gpt-oss stores them: stacked, with biases, and with gate and up rows taking turns.
     interleaved: bool = False
 
@@ -311,126 +330,6 @@ class MoESpec(SublayerSpec):
         return replace(
             self, intermediate_size=size, shared=self.shared and self.shared.shard(tp_size)
         )
-
-
-class LayerSpec(NamedTuple):
-    attention: AttentionSpec | MLASpec | RecurrentSpec
-    mlp: MLPSpec | MoESpec | None
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    frequencies: tuple[float, ...]
-    magnitude: float  # YaRN's factor on the cosines and sines
-    context_length: int
-    mla_scale: float = 1.0  # YaRN's factor on the scores of latent attention
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    vocab_size: int
-    hidden_size: int
-    layers: tuple[LayerSpec, ...]
-    norm_eps: float
-    rope: RopeSpec
-    tied_embeddings: bool
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # on what each sublayer adds to the residual stream
-    logit_scale: float = 1.0
-    num_mtp_layers: int = 0  # for multi-token prediction; they follow `layers`, and are not loaded
-    window_rope: RopeSpec | None = None  # of the layers with a window, if it is not `rope`
-    norm_offset: float = 0.0  # is added to every norm's stored weight
-    post_norms: bool = False  # a sublayer's result is normed before it joins the residual stream
-    # Pairs of prefixes: of Llama's tensor names, and of the checkpoint's names for the same.
-    aliases: tuple[tuple[str, str], ...] = ()
-
-    def __post_init__(self) -> None:
-        # Layers share pages, and a step has one attention plan.
-        if len({_without_window(each) for each in self.attention_layers}) != 1:
-            raise ValueError("layers' attention may differ only in its window")
-        if len(set(self.recurrent_layers)) > 1 or (self.recurrent_layers and self.windows):
-            raise ValueError("recurrent layers must be alike, and beside full attention")
-        if self.post_norms and self.moe_layers:
-            raise ValueError("experts add to the residual stream, so their sum cannot be normed")
-
-    @property
-    def attention_layers(self) -> list[AttentionSpec | MLASpec]:
-        return [each for each, _ in self.layers if not isinstance(each, RecurrentSpec)]
-
-    @property
-    def recurrent_layers(self) -> list[RecurrentSpec]:
-        return [each for each, _ in self.layers if isinstance(each, RecurrentSpec)]
-
-    @property
-    def attention(self) -> AttentionSpec | MLASpec:
-        """What all layers' attention shares."""
-        return _without_window(self.attention_layers[0])
-
-    @property
-    def windows(self) -> set[int]:
-        each = self.attention_layers
-        return {a.window for a in each if isinstance(a, AttentionSpec) and a.window}
-
-    @cached_property
-    def cache_groups(self) -> CacheGroups:
-        each = self.attention_layers
-        return CacheGroups.of([a.window if isinstance(a, AttentionSpec) else None for a in each])
-
-    def state_pages(self, page_bytes: int) -> int:
-        """The pages of one state block, which has all the recurrent layers' state at one page."""
-        layers = self.recurrent_layers
-        return layers[0].layout.pages(len(layers), page_bytes) if layers else 0
-
-    @property
-    def ropes(self) -> tuple[RopeSpec, ...]:
-        return (self.rope, self.window_rope) if self.window_rope else (self.rope,)
-
-    @property
-    def moe_layers(self) -> list[MoESpec]:
-        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, MoESpec)]
-
-    @property
-    def num_experts(self) -> int:
-        """Routed experts in each MoE layer."""
-        return max((moe.num_experts for moe in self.moe_layers), default=0)
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return sum(each.kv_cache.values_per_token for each in self.attention_layers)
-
-    @property
-    def expert_parameters(self) -> int:
-        """Of one routed expert, over all layers."""
-        rows = ((2 + is_gated(moe.activation)) * moe.intermediate_size for moe in self.moe_layers)
-        return self.hidden_size * sum(rows)
-
-    @property
-    def dense_parameters(self) -> int:
-        """All but the routed experts."""
-        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return embeddings + sum(each.parameters(self.hidden_size) for each in self._sublayers())
-
-    def buffers(self) -> dict[str, Buffer]:
-        found = {
-            "residual": Buffer(self.hidden_size, "float32"),
-            "normed": Buffer(self.hidden_size),
-        } | ({"update": Buffer(self.hidden_size)} if self.post_norms else {})
-        for name, buffer in (item for each in self._sublayers() for item in each.buffers().items()):
-            if found.setdefault(name, buffer) != buffer:
-                raise ValueError(f"two layers declare the buffer '{name}' with different shapes")
-        return found
-
-    def shard(self, tp_size: int) -> Self:
-        """What each of that many tensor-parallel ranks has. Raises StartupError."""
-        layers = (LayerSpec(a.shard(tp_size), mlp and mlp.shard(tp_size)) for a, mlp in self.layers)
-        return replace(self, layers=tuple(layers))
-
-    def _sublayers(self) -> Iterator[SublayerSpec]:
-        return (sublayer for layer in self.layers for sublayer in layer if sublayer)
-
-
-def _without_window(attention: AttentionSpec | MLASpec) -> AttentionSpec | MLASpec:
-    return replace(attention, window=None) if isinstance(attention, AttentionSpec) else attention
 
 
 def _divide(size: int, tp_size: int, what: str) -> int:
