@@ -134,7 +134,7 @@ def most_state_blocks(rows: int) -> int:
 
 
 def write_state_tables(
-    chunks: list[Chunk], spare: range, pages: NDArray[np.int32], rows: NDArray[np.int32]
+    chunks: list[Chunk], spare: range | None, pages: NDArray[np.int32], rows: NDArray[np.int32]
 ) -> int:
     """Fills `StateTables`, with `own` and `previous` in `rows`. Returns how many blocks.
 

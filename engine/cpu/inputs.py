@@ -41,7 +41,7 @@ class CpuInputs:
             states=StateTables(torch.from_numpy(self._state_pages), *blocks),
         )
 
-    def fill(self, chunks: list[Chunk]) -> int:
+    def fill(self, chunks: list[Chunk], may_be_cut: bool) -> int:
         """Write the chunks' rows to the buffers. Returns the number of rows."""
         fields = flatten(chunks)
         for view, values in zip(self._views, fields, strict=True):
@@ -49,7 +49,8 @@ class CpuInputs:
         if len(self._windows):
             write_window_pages(chunks, self._windows)
         if self._spare:
-            write_state_tables(chunks, self._spare, self._state_pages, self._rows[3:])
+            spare = self._spare if may_be_cut else None
+            write_state_tables(chunks, spare, self._state_pages, self._rows[3:])
         rows, last = len(fields[1]), max(fields[1], default=0)
         if last >= len(self._rotations[0]):
             self._extend_rotations(last + 1024)

@@ -73,7 +73,10 @@ class CpuRunner(ModelRunner):
         for source, target in scheduled.copies:
             self.cache[target] = self.cache[source]
         chunks, local = scheduled.chunks, schedule == self.run_layers
-        outputs, rows = [ChunkOutput() for _ in chunks], self._inputs.fill(chunks)
+        outputs, rows = (
+            [ChunkOutput() for _ in chunks],
+            self._inputs.fill(chunks, may_be_cut=not local),
+        )
         # Of a worker's tensor-parallel ranks, only the first has the LM head.
         wanted = list(logits_rows(chunks)) if self.model.tp.is_first else []
         kept = [each.row for each in wanted]

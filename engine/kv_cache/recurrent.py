@@ -118,16 +118,18 @@ class RecurrentKVCacheManager(KVCacheManager):
                 handle._blocks[index] = self._pool.attach(handle._pages[index], block)
                 self._index.set_resumable(handle._pages[index], True)
             if index < last:
-                self._pass(handle, index)
+                self._pass(handle, index, is_reply=(index + 1) * PAGE_TOKENS > len(sequence.prompt))
 
     def free(self, handle: KVHandle) -> None:
         if not handle._resumes:  # it only kept pages for a step
             return super().free(handle)
-        pages, resumes, attached = handle._pages, handle._resumes, self._pool.attached
         recent = [*handle._trail, *sorted(handle._blocks)]
-        recent = [index for index in recent if index < len(pages) and attached(pages[index])]
-        ended = KVHandle(pages, _resumes=[*resumes, *(range(i, i + 1) for i in recent[-1:])])
+        recent = [index for index in recent if self._pool.attached(handle._pages[index])]
+        ended = KVHandle(handle._pages, _resumes=handle._resumes)
+        ended._resumes += (range(index, index + 1) for index in recent[-1:])
         super().free(handle)
+        for index in recent:
+            self._discard(ended, index)
         self._reorder_blocks(ended)
 
     def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
@@ -175,16 +177,17 @@ class RecurrentKVCacheManager(KVCacheManager):
         is_fork = self._pool.is_marked(handle._pages[index])
         return is_fork or handle.resumes_at(index) or (index + 1) % _LASTING_CHECKPOINT_PAGES == 0
 
-    def _pass(self, handle: KVHandle, index: int) -> None:
+    def _pass(self, handle: KVHandle, index: int, is_reply: bool) -> None:
         """Lets go of a block that the sequence will not read again."""
         is_lasting = self._is_lasting(handle, index)
         self._pool.release(handle._blocks.pop(index), evict_first=not is_lasting)
-        if not is_lasting and (index + 1) % _CHECKPOINT_PAGES:
-            handle._trail.append(index)
-        if len(handle._trail) > _TRAIL_BLOCKS:
-            oldest = handle._trail.pop(0)
-            if not self._is_lasting(handle, oldest):
-                self._pool.discard_attached(handle._pages[oldest])
+        handle._trail.append(index)
+        if len(handle._trail) > _TRAIL_BLOCKS * is_reply:
+            self._discard(handle, handle._trail.pop(0))
+
+    def _discard(self, handle: KVHandle, index: int) -> None:
+        if (index + 1) % _CHECKPOINT_PAGES and not self._is_lasting(handle, index):
+            self._pool.discard_attached(handle._pages[index])
 
     def _reorder_blocks(self, handle: KVHandle) -> None:
         """Renews the sequence's lasting blocks, and puts its others first for eviction."""

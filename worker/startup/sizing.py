@@ -18,6 +18,8 @@ from ...wire.pages import PAGE_TOKENS, pages_for
 log = logging.getLogger(__name__)
 
 _DEFAULT_POOL_BYTES = 2 << 30
+# On top of that, for recurrent state: what 32 requests run with and leave cached, within a limit.
+_DEFAULT_BLOCKS, _DEFAULT_BLOCK_BYTES = 160, 6 << 30
 _SMALLEST_DEFAULT_POOL_TOKENS = 1024
 # Python, torch, NIXL and gRPC, and the buffers of a step.
 _WORKER_OVERHEAD_BYTES = 500 << 20
@@ -86,7 +88,9 @@ def fit(
         length = max_model_len or min(context, _SMALLEST_DEFAULT_POOL_TOKENS)
         least = _pages_for_sequence(spec, settings, length)
         # A fifth of the room is left for whatever else the machine runs.
-        pages = max(least, min(useful, min(_DEFAULT_POOL_BYTES, room * 4 // 5) // page_bytes))
+        blocks = min(_DEFAULT_BLOCKS * spec.state_pages(one_page) * one_page, _DEFAULT_BLOCK_BYTES)
+        wanted = min(useful * page_bytes, _DEFAULT_POOL_BYTES) + blocks
+        pages = max(least, min(wanted, room * 4 // 5) // page_bytes)
     kv_tokens = pages * PAGE_TOKENS
 
     if pages * page_bytes > room:
@@ -133,7 +137,8 @@ def fit_gpu(
         length = min(max_model_len or _SMALLEST_DEFAULT_POOL_TOKENS, context)
         # Surviving a lost rank is not worth more than half of the pool.
         spare = room - takeover if takeover <= room // 2 else room
-        useful = settings.max_num_seqs * pages_for(max_model_len or context)
+        each = pages_for(max_model_len or context) + state_reserve(spec, page_bytes)
+        useful = settings.max_num_seqs * each
         pages = max(_pages_for_sequence(spec, settings, length), min(useful, spare // page_bytes))
     kv_tokens = pages * PAGE_TOKENS
     if pages * page_bytes > room:
