@@ -52,6 +52,8 @@ class Puller:
             request_id=request_id,
             resume_points=[len(request.prompt), *request.resume_points],
         )
+        if request.num_computed:  # the page in which its own hit ended
+            wanted.resume_points.append(request.num_computed + PAGE_TOKENS)
         computed, succeeded = request.num_computed, True
         seconds: list[float] = []
 

@@ -32,6 +32,9 @@ class KVHandle:
     _ready: int = field(default=0, kw_only=True)  # it has all windows from `committed` up to here
     _spares: list[list[int]] = field(default_factory=list, kw_only=True)  # state blocks, unwritten
     _trail: list[int] = field(default_factory=list, kw_only=True)  # the last that it let go of
+    # By page, the state blocks of an earlier reply that this sequence has dropped.
+    _dropped: dict[int, list[int]] = field(default_factory=dict, kw_only=True)
+    _last_tokens: tuple[int, ...] = field(default=(), kw_only=True)  # a pin's, in its last page
 
     @property
     def is_empty(self) -> bool:
@@ -221,7 +224,9 @@ class KVCacheManager:
 
     def tokens_of(self, pin: KVHandle) -> list[int]:
         """The token ids in a pin's pages. Pins keep none, since many may share a long prefix."""
-        return [token for page in pin._pages for token in self._index.tokens_in(page)]
+        tokens = [token for page in pin._pages[:-1] for token in self._index.tokens_in(page)]
+        last = self._index.tokens_in(pin._pages[-1]) if pin._pages else ()
+        return [*tokens, *(last or pin._last_tokens)]  # a longer page may have taken its place
 
     @contextmanager
     def export_pages(self, handle: KVHandle, start: int, end: int) -> Iterator[Offer]:

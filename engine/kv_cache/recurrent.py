@@ -24,7 +24,8 @@ class RecurrentKVCacheManager(KVCacheManager):
       renews it. That is at a sequence's end, at its prompt's end, where it resumed itself, at its
       `resume_points`, where two sequences have parted, and at every eighth checkpoint.
     - A checkpoint, every 2,048 tokens, takes only free pages and is the first to be evicted. So
-      are the blocks that an earlier turn of the sequence kept, and this one does not.
+      are the blocks that an earlier turn of the sequence kept, and this one does not, and those of
+      a reply that it drops by rewriting the end of that reply's prompt.
     - Any other block is freed soon after its sequence has passed it.
 
     Invariants:
@@ -41,6 +42,8 @@ class RecurrentKVCacheManager(KVCacheManager):
     ) -> None:
         super().__init__(pages, prefix_caching, on_release)
         self._width, self._caching = block_pages, prefix_caching
+        # By a page at the end of a prompt: its length, and the blocks there and at its reply's end.
+        self._replies: dict[int, tuple[int, dict[int, list[int]]]] = {}
 
     def size_of(self, tokens: int) -> int:
         return tokens + _OWN_BLOCKS * self._width * PAGE_TOKENS
@@ -50,7 +53,8 @@ class RecurrentKVCacheManager(KVCacheManager):
         pages, known = hit._pages, hit.committed // PAGE_TOKENS
         for position in (len(sequence.prompt), *sequence.resume_points):
             self.expect_resume(hit, position)
-        if known and hit.tokens < limit and self._index.has_full_child(sequence.page_hashes[known]):
+        has_state = any(map(self._pool.attached, pages[known - 1 :]))
+        if known and not has_state and self._index.has_full_child(sequence.page_hashes[known]):
             self._pool.mark(pages[known - 1])
             self.expect_resume(hit, hit.committed)
         while pages and not self._pool.attached(pages[-1]):
@@ -60,6 +64,9 @@ class RecurrentKVCacheManager(KVCacheManager):
         if pages:
             hit._blocks[len(pages) - 1] = self._pool.attached(pages[-1])
             hit._resumes.append(range(len(pages) - 1, len(pages)))
+            prompt, blocks = self._replies.get(pages[-1], (0, {}))
+            if prompt - _REWRITTEN_TOKENS <= hit.tokens < min(prompt, limit):
+                hit._dropped = blocks
         return hit
 
     def shortfall(self, hit: PrefixHit, tokens: int) -> int:
@@ -69,6 +76,7 @@ class RecurrentKVCacheManager(KVCacheManager):
     def allocate(self, hit: PrefixHit, tokens: int, copy: bool) -> Allocation:
         handle, source = hit.part(0, hit.committed), hit.part(hit.committed, hit.tokens)
         handle.committed, handle._resumes = hit.committed, hit._resumes
+        handle._dropped = hit._dropped
         self._pool.share(hit.all_pages())
         self._reorder_blocks(handle)
         super().grow(handle, tokens)
@@ -119,6 +127,10 @@ class RecurrentKVCacheManager(KVCacheManager):
                 self._index.set_resumable(handle._pages[index], True)
             if index < last:
                 self._pass(handle, index, is_reply=(index + 1) * PAGE_TOKENS > len(sequence.prompt))
+        if computed > len(sequence.prompt):
+            pages = [handle._pages[index] for index in (*handle._resumes[0], last)]
+            reply = len(sequence.prompt), {page: self._pool.attached(page) for page in pages}
+            self._replies.update(dict.fromkeys(pages[:-1], reply))
 
     def free(self, handle: KVHandle) -> None:
         if not handle._resumes:  # it only kept pages for a step
@@ -130,6 +142,9 @@ class RecurrentKVCacheManager(KVCacheManager):
         super().free(handle)
         for index in recent:
             self._discard(ended, index)
+        for page, block in handle._dropped.items():
+            if self._pool.attached(page) == block:
+                self._pool.reorder(block, evict_first=True)
         self._reorder_blocks(ended)
 
     def pin(self, handle: KVHandle, tokens: int) -> KVHandle:
@@ -141,6 +156,7 @@ class RecurrentKVCacheManager(KVCacheManager):
             if block and index not in pin._blocks and room >= self._width:
                 pin._blocks[index], room = block, room - self._width
         pin = pin if room >= 0 else KVHandle()
+        pin._last_tokens = self._index.tokens_in(pin._pages[-1]) if pin._pages else ()
         self._pool.pin(pin.all_pages())
         return pin
 

@@ -3,11 +3,14 @@
 import pytest
 import torch
 
+from tests.gpu.configs import shape
 from warmturn.engine.kernels import _native
+from warmturn.engine.kernels.check import recurrent
+from warmturn.engine.kernels.check.trial import Trial
 from warmturn.engine.kernels.cpu import CpuKernels
-from warmturn.engine.kernels.interface import Batch, ExpertWeights
+from warmturn.engine.kernels.interface import Batch, ExpertWeights, HeadNorms, KernelConfig
 from warmturn.engine.kernels.reference import ReferenceKernels
-from warmturn.engine.spec import ExpertRouting
+from warmturn.engine.spec import ExpertRouting, GatedDeltaSpec, Mamba2Spec
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -242,7 +245,7 @@ def make_batch(spans, tables, cache, angles):
 def test_attention_over_scattered_pages(cpu, dtype, heads, kv_heads, dim):
     steps = [[(0, 1), (0, 64), (0, 150)], [(1, 2), (64, 65), (150, 203)]]
     tables = torch.randperm(3 * pages_for(203)).int().view(3, -1)
-    angles, norms = torch.rand(dim // 2), (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5)
+    angles, norms = torch.rand(dim // 2), HeadNorms(*(torch.rand(3, dim) + 0.5))
     # Slots that were never written must not be able to affect a result.
     cache = torch.full((tables.numel(), 2, kv_heads, 2, PAGE_TOKENS * dim), torch.nan).to(dtype)
     for spans in steps:
@@ -372,3 +375,12 @@ def test_every_finite_fp8_value_is_read_exactly(cpu):
 def test_a_malformed_program_is_an_error(program):
     with pytest.raises(RuntimeError):
         _native.run("portable", program)
+
+
+@pytest.mark.parametrize("sizes", [(128, 128, 4), (128, 64, 4), (5, 3, 1), (33, 70, 5)], ids=str)
+@pytest.mark.parametrize("kind", [GatedDeltaSpec, Mamba2Spec])
+def test_recurrent_layers_over_scattered_blocks(cpu, kind, sizes):
+    """The check raises if any result of its steps differs from the reference's."""
+    spec = kind(2, 4, *sizes)
+    config = KernelConfig(shape(recurrent=spec), torch.float32, torch.float16, cpu.device)
+    recurrent.check(Trial(cpu, config), spec)

@@ -180,15 +180,32 @@ def test_prompts_that_arrive_together_compute_their_common_start_at_most_twice()
     assert all(request.cached_tokens >= 320 for request in requests[2:])
 
 
-def test_a_conversations_old_blocks_push_out_no_other_conversation():
+@pytest.mark.parametrize("drops_thoughts", [False, True])
+def test_a_conversations_old_blocks_push_out_no_other_conversation(drops_thoughts):
     rig = RecurrentRig(4096, 11)
     rig.fill()
     idle, tokens = rig.turn(random_tokens(300, 0)), []
     for seed in range(1, 25):
         turn = rig.turn(tokens + random_tokens(40, seed), 20)
-        assert turn.cached_tokens == max(len(tokens) - 1, 0)
-        tokens = turn.tokens
+        assert turn.cached_tokens >= len(tokens) - 1
+        tokens = turn.prompt[:-2] if drops_thoughts else turn.tokens
     assert rig.known(idle.tokens) == 303
+
+
+def test_the_start_of_a_longer_sequence_is_warm_the_second_time_that_it_is_sent():
+    rig = RecurrentRig(8192, 11)
+    prompt = rig.turn(random_tokens(1900, 0)).prompt[:1500]
+    assert [rig.turn(prompt, 1).cached_tokens for _ in range(3)] == [0, 1488, 1488]
+
+
+def test_a_pin_can_be_handed_over_after_a_side_request_has_extended_it():
+    rig = RecurrentRig(4096, 11)
+    main = rig.turn(random_tokens(300, 0), 400)
+    pin = rig.kv_cache.pin(rig.kv_cache.match(main, 699), 4096)
+    side = rig.add(main.tokens + random_tokens(50, 1), None)
+    rig.step()
+    rig.scheduler.close(side)
+    assert rig.known(rig.kv_cache.tokens_of(pin)) == 699
 
 
 def test_a_side_request_leaves_its_conversation_warm():

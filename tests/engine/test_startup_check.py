@@ -15,10 +15,11 @@ from warmturn.engine.kernels import backends
 from warmturn.engine.kernels.backends import load_kernels
 from warmturn.engine.kernels.cpu import CpuKernels
 from warmturn.engine.kernels.interface import KernelConfig, Kernels
-from warmturn.engine.spec import ExpertRouting, QueryScaling
+from warmturn.engine.spec import ExpertRouting, GatedDeltaSpec, QueryScaling
 
 DENSE = shape(6, 2, 12, qk_norm=True)
 WIDE = shape(6, 2, 12, wide_qk_norm=True, unrotated_dim=4, query_scaling=QueryScaling(0.5, 64))
+RECURRENT = shape(recurrent=GatedDeltaSpec(2, 4, 10, 6, 4))
 LATENT = shape(
     6, dim=10, rank=22, moe=moe_spec(15, 4, routing=ExpertRouting(True, True, 5, 2, 2.5))
 )
@@ -34,6 +35,10 @@ def slightly_off(number):
 
 # For each kernel: a model that uses it, and an argument to spoil.
 FAULTS = {
+    "causal_conv": (RECURRENT, 5, slightly_off),
+    "scan": (RECURRENT, 2, slightly_off),
+    "multiply": (RECURRENT, 1, slightly_off),
+    "soft_cap": (replace(DENSE, logit_cap=3), 1, slightly_off),
     "embed": (DENSE, 3, slightly_off),
     "rms_norm": (DENSE, 2, slightly_off),
     "linear": (DENSE, 1, slightly_off),
