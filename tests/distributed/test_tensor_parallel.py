@@ -50,11 +50,15 @@ def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
         tp = connect(str(tmp_path / f"store of {count}"), Partition(index, count), on_gpu=False)
         return load_engine(common, own, tp=tp).runner
 
+    def step_for(runner):
+        step, end = prompt(40), 4 * runner.model.spec.cache_groups.count
+        blocks = filter(None, (range(4 + index, end, 4) for index in range(3)))
+        step.chunks[0] = replace(step.chunks[0], blocks=dict(enumerate(blocks)))
+        return step
+
     with ThreadPoolExecutor(ranks) as threads:
         first, *others = threads.map(load, range(ranks), [ranks] * ranks)
         leader = LeaderRunner(first, lambda step: [threads.submit(follow, o, step) for o in others])
-        step, blocks = prompt(40), (range(4 + index, len(first.cache), 4) for index in range(3))
-        if not first.state_pages:
-            step.chunks[0] = replace(step.chunks[0], blocks=dict(enumerate(filter(None, blocks))))
-        found = logprobs(leader.execute(step))
-    np.testing.assert_allclose(found, logprobs(load(0, 1).execute(step)), atol=1e-4, rtol=0)
+        found = logprobs(leader.execute(step_for(first)))
+    whole = load(0, 1)
+    np.testing.assert_allclose(found, logprobs(whole.execute(step_for(whole))), atol=1e-4, rtol=0)

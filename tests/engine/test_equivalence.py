@@ -47,8 +47,8 @@ def test_tokens_are_the_same_on_every_path(start, sampling):
     for budget in (1, 7, 16):
         assert generate(start(max_num_batched_tokens=budget), PROMPTS) == alone
 
-    # With recurrent state, that is room for all four to start, with their two blocks each.
-    cramped = start(kv_tokens=192 + 86 * batched.engine.runner.state_pages)
+    # With recurrent state, the second number lets two requests start, with their two blocks each.
+    cramped = start(kv_tokens=224 if batched.engine.runner.state_pages else 192)
     assert generate(cramped, PROMPTS) == alone
     assert cramped.scheduler.preemptions > 0
 
