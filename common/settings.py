@@ -73,8 +73,11 @@ class EngineSettings:
         "auto", "Kernels. Default: the device's fastest that pass their check at start."
     )
     dtype: FloatType = _flag("auto", "How weights are stored. Default: as in the checkpoint.")
-    quantization: Literal["none", "int8"] = _flag(
-        "none", "Round the weights to 8 bits as they load. Only on a CPU."
+    quantization: Literal["none", "int8", "int4", "fp8"] = _flag(
+        "none", "Round 16-bit weights as they load. A quantized checkpoint needs no flag."
+    )
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = _flag(
+        "auto", "The arithmetic of a CPU's products. Default: the fastest that it has."
     )
     kv_cache_dtype: KvType = _flag("auto", "How KV is stored. Default: float16; on a GPU, --dtype.")
     kv_tokens: int | None = _flag(

@@ -1,18 +1,16 @@
 """The cpu backend: encodes kernel calls as the structs of native/operations.h, for C++ to run."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import torch
 
 from ...wire.pages import PAGE_TOKENS
 from ..memory import Arena
+from ..quantization.weight import Weight
 from ..spec import (
-    INT8_GROUP,
-    Activation,
     ExpertRouting,
     GatedDeltaSpec,
     QueryScaling,
@@ -67,30 +65,19 @@ class CpuKernels(Kernels):
     def share_cores(self, table: CoreTable) -> None:
         _native.share_cores(table.file, table.slot, table.cores)
 
-    def pack(
-        self,
-        weights: Iterable[torch.Tensor],
-        count: int,
-        *,
-        gated: bool = False,
-        bias: torch.Tensor | None = None,
-        quantized: bool = False,
-        activation: Activation = "silu",
-    ) -> Matrix:
-        rest = iter(weights)
-        first = next(rest)
-        rows, inputs = first.shape
-        outputs, panel = rows // (2 if gated else 1), 2 * self.lanes
-        if quantized:  # each group has a scale of two bytes
-            dtype, depth = torch.int8, -(-inputs // INT8_GROUP) * (INT8_GROUP + 2)
-        else:
-            dtype, depth = first.dtype, -(-inputs // _DEPTH) * _DEPTH
-        data = self._arena.zeros((count, -(-rows // panel) * panel * depth), dtype)
-        for target, source in zip(data, chain([first], rest), strict=True):
-            one = _matrix(Matrix(target[None], outputs, inputs, gated, None))
-            sources = (source, source[-outputs:], _TYPES[source.dtype])
-            self.record(partial(self.emit, "pack", *one, *sources))()
-        return Matrix(data, outputs, inputs, gated, bias, activation=activation)
+    def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
+        if not isinstance(weight, torch.Tensor):
+            raise NotImplementedError("the cpu backend has no quantized kernels")
+        (rows, inputs), panel, weight = weight.shape, 2 * self.lanes, weight.contiguous()
+        outputs, depth = rows // (1 + gated), -(-inputs // _DEPTH) * _DEPTH
+        data = torch.zeros(-(-rows // panel) * panel * depth, dtype=weight.dtype)
+        one = _matrix(Matrix(data[None], outputs, inputs, gated, None))
+        sources = (weight, weight[-outputs:], _TYPES[weight.dtype])
+        self.record(partial(self.emit, "pack", *one, *sources))()
+        return {"data": data}
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self._arena.zeros(shape, dtype)
 
     def record(self, calls: Callable[[], None]) -> Program:
         self._recording = recording = _Recording()
@@ -332,7 +319,7 @@ def _matrix(matrix: Matrix) -> tuple[_Field, ...]:
     """Returns the fields of the C++ `Matrix`."""
     data = matrix.data
     expert_bytes = data.stride(0) * data.itemsize
-    gate = _GATES[matrix.activation] if matrix.gated or matrix.activation == "relu2" else 0
+    gate = _GATES[matrix.gate] if matrix.gate else 0
     return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, gate, expert_bytes
 
 

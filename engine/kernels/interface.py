@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import torch
 
 from ...wire.pages import PAGE_TOKENS
+from ..quantization.weight import QuantFormat, QuantizedWeight, Weight
 from ..spec import Activation, ExpertRouting, KVCacheSpec, ModelSpec, QueryScaling, RecurrentSpec
 
 # The names of the page layouts of `Batch.cache`. Workers with the same one can transfer KV.
@@ -39,7 +41,9 @@ class KernelConfig:
     dtype: torch.dtype  # of the weights
     kv_dtype: torch.dtype
     device: torch.device
-    quantized: bool = False  # to int8, from `dtype`
+    # A matrix of each quantized format that the model has, made from the given plain weights.
+    quantizers: tuple[Callable[[torch.Tensor], QuantizedWeight], ...] = ()
+    compute_dtype: str = "float32"  # `--compute-dtype`
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,25 @@ class Matrix:
     inputs: int
     gated: bool  # an output is `activation` of a gate and an up value; relu2 applies without that
     bias: torch.Tensor | None  # fp32, with a row for each expert if there are several
-    scales: torch.Tensor | None = None  # of int8 weights, if they are not inside `data`
     activation: Activation = "silu"
+    # Of quantized weights, whose codes are `data`. The tensors are `QuantizedWeight`'s, each as
+    # [experts, ...] in the backend's own layout.
+    format: QuantFormat | None = None
+    scales: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+    row_scales: torch.Tensor | None = None
+    order: torch.Tensor | None = None
+
+    @property
+    def gate(self) -> Activation | None:
+        """The activation that is applied to the product, if any."""
+        return self.activation if self.gated or self.activation == "relu2" else None
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weights, without the bias."""
+        parts = (self.data, self.scales, self.zeros, self.row_scales, self.order)
+        return sum(part.nbytes for part in parts if part is not None)
 
 
 @dataclass(frozen=True)
@@ -198,22 +219,47 @@ class Kernels(ABC):
         """
         return AttentionPlan()
 
-    @abstractmethod
     def pack(
         self,
-        weights: Iterable[torch.Tensor],
+        weights: Iterable[Weight],
         count: int,
         *,
         gated: bool = False,
         bias: torch.Tensor | None = None,
-        quantized: bool = False,
         activation: Activation = "silu",
     ) -> Matrix:
         """Returns `count` [outputs, inputs] matrices as one `Matrix`, in the backend's layout.
 
-        If `gated`, each has its gate rows and then its up rows. If `quantized`, they are rounded to
-        int8 with bf16 scales, and products with them round each row of activations to int16.
+        If `gated`, each has its gate rows and then its up rows. All have the same format, and only
+        one is in memory at a time. Quantized ones stay as small as their bits allow.
         """
+        rest, stacks = iter(weights), {}
+        first = next(rest)
+        for index, weight in zip(range(count), chain([first], rest), strict=True):
+            if isinstance(first, QuantizedWeight) and not (
+                isinstance(weight, QuantizedWeight) and first.is_like(weight)
+            ):
+                raise ValueError("the experts of a layer must all be quantized alike")
+            for name, tensor in self._lay_out(weight, gated).items():
+                if not index:
+                    stacks[name] = self._allocate((count, *tensor.shape), tensor.dtype)
+                stacks[name][index].copy_(tensor)
+        return Matrix(
+            outputs=len(first) // (1 + gated),
+            inputs=first.shape[1],
+            gated=gated,
+            bias=None if bias is None else self.to_device(bias),
+            activation=activation,
+            format=first.format if isinstance(first, QuantizedWeight) else None,
+            **stacks,
+        )
+
+    @abstractmethod
+    def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
+        """Returns one expert's part of each tensor of a `Matrix`, by its field. Views will do."""
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
     def record(self, calls: Callable[[], None]) -> Program:

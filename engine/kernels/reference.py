@@ -1,12 +1,13 @@
 """The kernels in plain torch: the oracle for other backends, and the fallback."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 
 from ...wire.pages import PAGE_TOKENS, pages_for
-from ..spec import INT8_GROUP, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
+from ..quantization.weight import QuantizedWeight, Weight
+from ..spec import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
 from . import reference_recurrent
 from .interface import Batch, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
 
@@ -25,24 +26,8 @@ class ReferenceKernels(Kernels):
         torch.set_num_threads(threads)
         self.description = f"reference backend, {threads} threads"
 
-    def pack(
-        self,
-        weights: Iterable[torch.Tensor],
-        count: int,
-        *,
-        gated: bool = False,
-        bias: torch.Tensor | None = None,
-        quantized: bool = False,
-        activation: Activation = "silu",
-    ) -> Matrix:
-        scales = None
-        if quantized:
-            weights, each = zip(*map(_quantize, weights), strict=True)
-            scales = self.to_device(torch.stack(each))
-        data = self.to_device(torch.stack(list(weights)))
-        bias = None if bias is None else self.to_device(bias)
-        outputs, inputs = data.shape[1] // (2 if gated else 1), data.shape[2]
-        return Matrix(data, outputs, inputs, gated, bias, scales, activation)
+    def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
+        return row_major(weight)
 
     def record(self, calls: Callable[[], None]) -> Program:
         return calls
@@ -211,25 +196,37 @@ class ReferenceKernels(Kernels):
             out.index_add_(0, rows, result * topk_weights[rows, choices, None], alpha=scale)
 
 
-def _quantize(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the int8 values, and a bf16 scale for each group of inputs."""
-    inputs = weights.shape[1]
-    groups = functional.pad(weights, (0, -inputs % INT8_GROUP)).unflatten(1, (-1, INT8_GROUP))
-    scales = (groups.abs().amax(2).float() / 127).bfloat16()
-    values = (groups / scales.float()[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
-    return values.flatten(1)[:, :inputs].to(torch.int8), scales
+def row_major(weight: Weight) -> dict[str, torch.Tensor]:
+    """The plainest layout. Of two 4-bit codes in a byte, the earlier is in the low half."""
+    if isinstance(weight, torch.Tensor):
+        return {"data": weight}
+    data = weight.codes
+    if weight.format.bits == 4:
+        data = functional.pad(data, (0, data.shape[1] % 2))
+        data = data[:, 0::2] | data[:, 1::2] << 4
+    parts = {name: getattr(weight, name) for name in ("scales", "zeros", "row_scales", "order")}
+    return {"data": data} | {name: part for name, part in parts.items() if part is not None}
 
 
 def _dequantize(matrix: Matrix, expert: int, rows: slice | torch.Tensor) -> torch.Tensor:
     """Returns these rows of one expert's weights in fp32."""
-    values = matrix.data[expert, rows].float()
-    if matrix.scales is None:
-        return values
-    return values * matrix.scales[expert, rows].repeat_interleave(INT8_GROUP, 1)[:, : matrix.inputs]
+    data, form = matrix.data[expert, rows], matrix.format
+    if form is None or matrix.scales is None:
+        return data.float()
+    if form.bits == 4:
+        data = torch.stack((data & 15, data >> 4), dim=2).flatten(1)[:, : form.columns]
+    zeros, row_scales = (
+        None if part is None else part[expert, rows] for part in (matrix.zeros, matrix.row_scales)
+    )
+    scales, order = matrix.scales[expert, rows], matrix.order
+    order = None if order is None else order[expert]
+    weight = QuantizedWeight(form.code, data, form.group, scales, zeros, row_scales, order)
+    return weight.dequantize()
 
 
 def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
-    if matrix.scales is not None:
+    # A CPU multiplies these codes as integers, by rows that it has rounded to int16.
+    if matrix.format and matrix.format.code != "fp8" and x.device.type == "cpu":
         unit = (x.abs().amax(-1, keepdim=True) / 32767).clamp(min=1e-30)
         x = (x * (1 / unit)).round() * unit
     size = max(1, _SLAB_VALUES // matrix.inputs)
@@ -239,8 +236,7 @@ def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
     )
     if matrix.bias is not None:
         result += matrix.bias.view(len(matrix.data), -1)[expert]
-    is_active = matrix.gated or matrix.activation == "relu2"
-    return _activate(result, matrix.activation) if is_active else result
+    return _activate(result, matrix.gate) if matrix.gate else result
 
 
 def _activate(gate_up: torch.Tensor, activation: Activation) -> torch.Tensor:

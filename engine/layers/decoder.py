@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.interface import Batch, Kernels
+from ..quantization.rounding import Rounding
+from ..quantization.weight import dequantized
 from ..spec import ExpertShard, ModelSpec
 from .activations import Activations
 from .loader import Loader
@@ -43,18 +45,18 @@ class Decoder:
         kernels: Kernels,
         weights: Weights,
         tp: TPRank = NO_TP,
-        quantized: bool = False,
+        rounding: Rounding | None = None,
     ) -> None:
         """Loads all but the routed experts. `self.spec` is this tensor-parallel rank's part."""
         self.spec = spec = whole.shard(tp.partition.count)
         self._kernels, self.tp = kernels, tp
-        load = Loader(spec, kernels, weights, tp, quantized)
+        load = Loader(spec, kernels, weights, tp, rounding)
         if tp.is_first:
             # The largest tensors go first, while there is room for a second copy of them.
-            size = (spec.vocab_size, spec.hidden_size)
-            self._embeddings = self._head = load.linear(EMBEDDINGS.removesuffix(".weight"), *size)
+            size, linear = (spec.vocab_size, spec.hidden_size), load.for_embeddings().linear
+            self._embeddings = self._head = linear(EMBEDDINGS.removesuffix(".weight"), *size)
             if not spec.tied_embeddings or _has_own_head(load):
-                self._head = load.linear("lm_head", *size)
+                self._head = linear("lm_head", *size)
             self._norm = load.norm("model.norm", spec.hidden_size)
         kind = PostNormLayer if spec.post_norms else DecoderLayer
         self._layers = [
@@ -62,7 +64,7 @@ class Decoder:
             for index, extra in enumerate(per_layer_inputs(load))
         ]
         self._moes = [layer.moe for layer in self._layers if layer.moe]
-        self._dense_bytes = sum(matrix.data.nbytes for matrix in load.packed)
+        self._dense_bytes = sum(matrix.nbytes for matrix in load.packed)
         for index in range(spec.num_mtp_layers):
             weights.ignore(f"model.layers.{len(spec.layers) + index}.")
         if tp.is_first:
@@ -132,5 +134,8 @@ def _has_own_head(load: Loader) -> bool:
     """Some tied checkpoints store the head too. As in transformers, it counts if it differs."""
     shape = (load.spec.vocab_size, load.spec.hidden_size)
     return "lm_head.weight" in load.weights and not torch.equal(
-        load.read("lm_head", *shape), load.weights.matrix(EMBEDDINGS, shape)
+        *(
+            dequantized(load.weights.matrix(name, shape), load.weights.dtype)
+            for name in ("lm_head.weight", EMBEDDINGS)
+        )
     )

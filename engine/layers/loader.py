@@ -1,13 +1,15 @@
 """Loads layers' weights, applying tensor parallelism and quantization so that no layer has to."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from ..kernels.interface import Kernels, Matrix
+from ..quantization.rounding import Rounding, rounded
+from ..quantization.weight import Weight, dequantized, fuse
 from ..spec import Activation, ModelSpec, is_gated
 from .tensor_parallel import WHOLE, Partition, TPRank
 from .weights import Weights
@@ -37,7 +39,7 @@ class Loader:
     kernels: Kernels
     weights: Weights
     tp: TPRank
-    quantized: bool = False
+    rounding: Rounding | None = None  # `--quantization`
     prefix: str = ""
     packed: list[Matrix] = field(default_factory=list)
 
@@ -56,7 +58,7 @@ class Loader:
         inputs: int,
         rows: Partition = WHOLE,
         columns: Partition = WHOLE,
-    ) -> torch.Tensor:
+    ) -> Weight:
         shape = (outputs * rows.count, inputs * columns.count)
         name = self.full_name(f"{name}.weight")
         return self.weights.matrix(name, shape, rows.of(outputs), columns.of(inputs))
@@ -82,34 +84,62 @@ class Loader:
         self, outputs: _Projections, inputs: int, *, activation: Activation | None = None
     ) -> Matrix:
         """One fused matrix for all the named projections, with their biases if they have any."""
-        parts = [self.read(name, size, inputs, part) for name, (size, part) in outputs.items()]
-        stacked = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self.pack([stacked], activation=activation, bias=self.bias(outputs))
+
+        def read() -> list[Weight]:
+            parts = [self.read(name, size, inputs, part) for name, (size, part) in outputs.items()]
+            return [self.fused(parts)]
+
+        return self.pack(read, activation=activation, bias=self.bias(outputs))
 
     def gathered(self, parts: Sequence[Rows], *, activation: Activation | None = None) -> Matrix:
         """As `column_parallel`, for projections that a checkpoint has fused in another order."""
-        inputs = self.spec.hidden_size
-        matrix = torch.cat([self.read(name, size, inputs)[rows] for name, size, rows in parts])
         biases = [self.bias({name: (size, WHOLE)}) for name, size, _ in parts]
         own = [bias[p.rows] for p, bias in zip(parts, biases, strict=True) if bias is not None]
-        return self.pack([matrix], activation=activation, bias=torch.cat(own) if own else None)
+        return self.pack(
+            lambda: [self.fused([*map(self._read_rows, parts)])],
+            activation=activation,
+            bias=torch.cat(own) if own else None,
+        )
 
     def row_parallel(self, name: str, inputs: int) -> Matrix:
         """A projection to the residual stream. Its bias must count once in the ranks' sum."""
         hidden_size = self.spec.hidden_size
-        matrix = self.read(name, hidden_size, inputs, columns=self.tp.partition)
         bias = self.bias({name: (hidden_size, WHOLE)})
-        return self.pack([matrix], bias=bias if self.tp.is_first else None)
+        return self.pack(
+            lambda: [self.read(name, hidden_size, inputs, columns=self.tp.partition)],
+            bias=bias if self.tp.is_first else None,
+        )
+
+    def fused(self, parts: Sequence[Weight]) -> Weight:
+        """One matrix with the rows of all. Parts in different formats are dequantized."""
+        if (whole := fuse(parts)) is not None:
+            return whole
+        return torch.cat([dequantized(part, self.weights.dtype) for part in parts])
 
     def pack(
         self,
-        matrices: Iterable[torch.Tensor],
+        read: Callable[[], Iterable[Weight]],
+        count: int = 1,
         *,
         activation: Activation | None = None,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
-        parts = [matrix.contiguous() for matrix in matrices]
+        """Packs the `count` matrices that `read` gives. Matrices are read nowhere else."""
+        weights = read()
+        if self.rounding:
+            weights = (rounded(each, self.rounding, self.kernels.device) for each in weights)
         gated = activation is not None and is_gated(activation)
-        pack = partial(self.kernels.pack, quantized=self.quantized, activation=activation or "silu")
-        self.packed.append(pack(parts, len(parts), gated=gated, bias=bias))
+        pack = partial(self.kernels.pack, gated=gated, activation=activation or "silu")
+        self.packed.append(pack(weights, count, bias=bias))
         return self.packed[-1]
+
+    def for_embeddings(self) -> "Loader":
+        """Embeddings and the LM head lose most by rounding, so they are never below int8."""
+        return replace(self, rounding=self.rounding and "int8")
+
+    def _read_rows(self, part: Rows) -> Weight:
+        """Reads only from the first of its rows to the last."""
+        rows = part.rows.tolist()
+        span, shape = slice(min(rows), max(rows) + 1), (part.size, self.spec.hidden_size)
+        matrix = self.weights.matrix(self.full_name(f"{part.name}.weight"), shape, span)
+        return matrix[part.rows - span.start]

@@ -3,13 +3,15 @@
 Keys and values are never expanded: their projections are absorbed into the queries and the result.
 """
 
+from functools import cache, partial
+
 import torch
 
 from ..kernels.interface import Batch
+from ..quantization.weight import dequantized
 from ..spec import MLASpec
 from .activations import Activations
-from .loader import Loader
-from .tensor_parallel import WHOLE
+from .loader import Loader, Rows
 
 _EPS = 1e-6  # the inner norms do not follow rms_norm_eps
 
@@ -34,25 +36,25 @@ class MLAttention:
                 load.linear("self_attn.q_a_proj", inputs, hidden_size),
                 load.norm("self_attn.q_a_layernorm", inputs),
             )
-        queries = load.read(name, heads * (spec.nope_dim + rotary), inputs, load.tp.partition)
-        queries = queries.view(heads, -1, inputs)
-        self._nope = load.pack([queries[:, : spec.nope_dim].flatten(0, 1)])
-        self._rotary = load.pack([queries[:, spec.nope_dim + order].flatten(0, 1)])
+        rows = torch.arange(heads * (spec.nope_dim + rotary)).view(heads, -1)
+        queries = cache(partial(load.read, name, rows.numel(), inputs, load.tp.partition))
+        self._nope = load.pack(lambda: [queries()[rows[:, : spec.nope_dim].flatten()]])
+        self._rotary = load.pack(lambda: [queries()[rows[:, spec.nope_dim + order].flatten()]])
 
         name = "self_attn.kv_a_proj_with_mqa"
-        rows = torch.cat((torch.arange(spec.kv_lora_rank), spec.kv_lora_rank + order))
-        bias = load.bias({name: (len(rows), WHOLE)})
-        self._compress = load.pack(
-            [load.read(name, len(rows), hidden_size)[rows]],
-            bias=None if bias is None else bias[rows],
-        )
+        latent = torch.cat((torch.arange(spec.kv_lora_rank), spec.kv_lora_rank + order))
+        self._compress = load.gathered([Rows(name, len(latent), latent)])
         self._latent_norm = load.norm("self_attn.kv_a_layernorm", spec.kv_lora_rank)
 
-        outputs = heads * (spec.nope_dim + spec.v_head_dim)
-        expand = load.read("self_attn.kv_b_proj", outputs, spec.kv_lora_rank, load.tp.partition)
-        expand = expand.view(heads, -1, spec.kv_lora_rank)
-        self._keys = load.pack(expand[:, : spec.nope_dim].transpose(1, 2))
-        self._values = load.pack(expand[:, spec.nope_dim :])
+        @cache
+        def expand() -> torch.Tensor:
+            """It is dequantized, since the keys' part is transposed, across its groups."""
+            size = heads * (spec.nope_dim + spec.v_head_dim), spec.kv_lora_rank
+            weight = load.read("self_attn.kv_b_proj", *size, load.tp.partition)
+            return dequantized(weight, load.weights.dtype).view(heads, -1, spec.kv_lora_rank)
+
+        self._keys = load.pack(lambda: expand()[:, : spec.nope_dim].transpose(1, 2), heads)
+        self._values = load.pack(lambda: expand()[:, spec.nope_dim :], heads)
         self._output = load.row_parallel("self_attn.o_proj", heads * spec.v_head_dim)
 
     def store(self, x: Activations, batch: Batch) -> None:

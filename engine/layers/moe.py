@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from ..kernels.interface import ExpertWeights
-from ..spec import ExpertShard, MoESpec, is_gated
+from ..spec import ExpertShard, MoESpec
 from .activations import Activations
 from .expert_tensors import ExpertTensors, InterleavedExperts
 from .loader import Loader
@@ -24,7 +23,7 @@ class MoE:
         self._load, self._kernels, self._spec = load, load.kernels, spec
         hidden, names = load.spec.hidden_size, spec.names
         # The router is small, and rounding it would change which experts are chosen.
-        self._router = replace(load, quantized=False).linear(names.router, spec.num_experts, hidden)
+        self._router = replace(load, rounding=None).linear(names.router, spec.num_experts, hidden)
         self._bias = self._scales = None
         if names.scales:
             self._scales = load.kernels.to_device(load.vector(names.scales, spec.num_experts))
@@ -38,9 +37,7 @@ class MoE:
 
     @property
     def expert_bytes(self) -> int:
-        return sum(
-            each.gate_up.data.nbytes + each.down.data.nbytes for each in self._loaded.values()
-        )
+        return sum(each.gate_up.nbytes + each.down.nbytes for each in self._loaded.values())
 
     def load_experts(self, shards: Sequence[ExpertShard]) -> None:
         """Load these shards and drop the others. Programs recorded earlier keep the old ones."""
@@ -71,12 +68,13 @@ class MoE:
         tensors, count = self._tensors, len(shard)
         expert_map = torch.full((self._spec.num_experts,), -1, dtype=torch.int32)
         expert_map[list(shard)] = torch.arange(count, dtype=torch.int32)
-        pack = partial(self._kernels.pack, quantized=self._load.quantized)
+        pack = replace(self._load, packed=[]).pack  # a shard's matrices go when it is dropped
         gate_up_bias, down_bias = tensors.biases(shard)
         activation = self._spec.activation
-        gated = partial(pack, gated=is_gated(activation), activation=activation)
         return ExpertWeights(
-            gated(map(tensors.gate_up, shard), count, bias=gate_up_bias),
-            pack(map(tensors.down, shard), count, bias=down_bias),
+            pack(
+                lambda: map(tensors.gate_up, shard), count, activation=activation, bias=gate_up_bias
+            ),
+            pack(lambda: map(tensors.down, shard), count, bias=down_bias),
             self._kernels.to_device(expert_map),
         )

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import torch
 
 from ..kernels.interface import Batch, Matrix
+from ..quantization.weight import dequantized
 from .activations import Activations
 from .loader import Loader
+from .tensor_parallel import Partition
 
 _ROWS_AT_ONCE = 8192
 
@@ -46,20 +49,28 @@ class PerLayerInput:
 def per_layer_inputs(load: Loader) -> Iterator[PerLayerInput | None]:
     """Yields each layer's stage. The checkpoint has all layers' tables side by side in one."""
     spec, count = load.spec, len(load.spec.layers)
-    size, tables = spec.per_layer_size, []
-    if size and load.tp.is_first:
-        norm = load.norm("model.per_layer_projection_norm", size) * 0.5**0.5
-        projections = load.read("model.per_layer_model_projection", count * size, spec.hidden_size)
-        tables = [torch.empty(spec.vocab_size, size, dtype=projections.dtype) for _ in range(count)]
+    size, hidden_size = spec.per_layer_size, spec.hidden_size
+
+    @cache
+    def tables() -> dict[int, torch.Tensor]:
+        found: dict[int, torch.Tensor] = {}
+        dtype = load.weights.dtype
         name, shape = "model.embed_tokens_per_layer.weight", (spec.vocab_size, count * size)
         for start in range(0, spec.vocab_size, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            parts = load.weights.matrix(name, shape, rows).split(size, dim=1)
-            for table, part in zip(tables, parts, strict=True):
+            parts = dequantized(load.weights.matrix(name, shape, rows), dtype).split(size, dim=1)
+            found = found or {i: parts[i].new_empty(spec.vocab_size, size) for i in range(count)}
+            for table, part in zip(found.values(), parts, strict=True):
                 table[rows] = part
+        return found
+
+    def parts(index: int) -> tuple[Matrix, Matrix, torch.Tensor]:
+        # Each table is dropped once it is packed, since together they take gigabytes.
+        table = load.for_embeddings().pack(lambda: [tables().pop(index)])
+        own = {"model.per_layer_model_projection": (size, Partition(index, count))}
+        norm = load.norm("model.per_layer_projection_norm", size) * 0.5**0.5
+        return table, load.column_parallel(own, hidden_size), norm
+
     for index in range(count):
-        own = None
-        if tables:  # each is dropped once it is packed, since together they take gigabytes
-            projection = projections[index * size : (index + 1) * size]
-            own = load.pack([tables.pop(0)]), load.pack([projection]), norm
+        own = parts(index) if size and load.tp.is_first else None
         yield PerLayerInput(replace(load, prefix=f"model.layers.{index}."), own) if size else None

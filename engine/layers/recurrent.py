@@ -34,7 +34,7 @@ class Recurrent(ABC):
         self._norm = load.norm("input_layernorm", load.spec.hidden_size)
         self._qkv, self._z = load.gathered([qkv]), load.gathered([z])
         # The gates are few, and an error in a decay compounds over a sequence.
-        self._gates = replace(load, quantized=False).gathered(gates)
+        self._gates = replace(load, rounding=None).gathered(gates)
         self._output = load.row_parallel(f"{name}.out_proj", spec.values_size)
 
         size = 2 * _whole_keys(spec, part) + spec.values_size * part.count

@@ -6,7 +6,6 @@ Nothing here needs torch or weights, so a deployment is sized, or refused, befor
 
 from .model import LayerSpec, ModelSpec, RopeSpec
 from .sublayers import (
-    INT8_GROUP,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -28,7 +27,6 @@ from .sublayers import (
 )
 
 __all__ = [
-    "INT8_GROUP",
     "SWIGLU_ALPHA",
     "SWIGLU_LIMIT",
     "Activation",

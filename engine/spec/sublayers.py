@@ -7,9 +7,6 @@ from typing import ClassVar, Literal, NamedTuple, Self
 from ...common.errors import StartupError
 from ..cache_groups import StateLayout
 
-# In an int8 matrix, this many adjacent weights of an output share a scale.
-INT8_GROUP = 64
-
 # The ids of routed experts that are loaded, and dropped, together.
 ExpertShard = tuple[int, ...]
 

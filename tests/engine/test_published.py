@@ -395,21 +395,20 @@ def write_hollow(folder, config, listing):
 
 class ShapesOnly(Weights):
     def _read(self, name, start, *shape):
-        return torch.empty(shape)
+        return torch.empty(shape, device="meta" if len(shape) == 2 else "cpu")
 
 
 KERNELS = SimpleNamespace(
     to_device=lambda tensor: tensor,
     layer_shape=tuple,
-    pack=lambda weights, count, **options: SimpleNamespace(data=torch.stack(list(weights))),
+    pack=lambda weights, count, **options: SimpleNamespace(nbytes=sum(w.nbytes for w in weights)),
 )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_tensor_is_read_or_known_to_be_unused(tmp_path, caplog, name):
     checkpoint = write_hollow(tmp_path, *PUBLISHED[name])
-    with torch.device("meta"):
-        model = Decoder(read_spec(checkpoint), KERNELS, ShapesOnly(checkpoint, "auto"))
+    model = Decoder(read_spec(checkpoint), KERNELS, ShapesOnly(checkpoint, "auto"))
     assert model.weight_bytes == 2 * model.spec.dense_parameters
     assert caplog.text == ""
 

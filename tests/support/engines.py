@@ -50,7 +50,8 @@ class Oracle(Proposer):
 
 class LocalEngine:
     def __init__(self, folder, **settings):
-        settings = EngineSettings(**({"kv_tokens": 2048, "threads": 2} | settings))
+        usual = {"kv_tokens": 2048, "threads": 2, "compute_dtype": "float32"}
+        settings = EngineSettings(**(usual | settings))
         self.engine = load_engine(CommonSettings(model=str(folder)), settings)
         self.events, self.costs = [], untimed(settings.step_tokens)
         self.restart()

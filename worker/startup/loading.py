@@ -1,6 +1,7 @@
 """Builds a worker's engine from its settings."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from ...engine.layers.decoder import Decoder
 from ...engine.layers.tensor_parallel import NO_TP, TPRank
 from ...engine.layers.weights import Weights
 from ...engine.models.registry import read_spec
+from ...engine.quantization.rounding import Rounding, rounded
 from ...engine.runner import ModelRunner
 from ...kvtransfer.pages import Pages
 from ...wire import worker_pb2 as pb
@@ -62,22 +64,29 @@ def load_engine(
     weights = Weights(checkpoint, settings.dtype)
     dtype = str(weights.dtype).removeprefix("torch.")
     kv_dtype = sizing.kv_cache_dtype(settings, dtype)
-    own, quantized = spec.shard(settings.tp), settings.quantization == "int8"
+    rounding = None if settings.quantization == "none" else settings.quantization
+    device = platform.torch_device
+    roundings: set[Rounding] = {rounding, "int8"} if rounding else set()  # int8 is the head's
     config = KernelConfig(
-        own, weights.dtype, getattr(torch, kv_dtype), platform.torch_device, quantized
+        spec.shard(settings.tp),
+        weights.dtype,
+        getattr(torch, kv_dtype),
+        device,
+        tuple(partial(rounded, rounding=each, device=device) for each in sorted(roundings)),
+        settings.compute_dtype,
     )
     try:
         kernels = load_kernels(settings.backend, threads, config)
         if settings.device == "cpu" and (table := core_table()):
             kernels.share_cores(table)
-        model = Decoder(spec, kernels, weights, tp, quantized)
+        model = Decoder(spec, kernels, weights, tp, rounding)
         started = platform.start(model, kernels, config.kv_dtype)
     except (MemoryError, torch.OutOfMemoryError) as error:
         cause = ". ".join(str(error).split(". ")[:3])  # drop torch's advice on its allocator
         raise StartupError(f"not enough memory to load {common.model}: {cause}") from error
     kv_format = pb.KvFormat(
         weights=weights.identity(),
-        dtype=f"int8 from {dtype}" if quantized else dtype,
+        dtype=f"{rounding} from {dtype}" if rounding else dtype,
         kv_cache_dtype=kv_dtype,
         page_tokens=PAGE_TOKENS,
         page_bytes=started.pages.page_bytes,

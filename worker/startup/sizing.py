@@ -12,7 +12,8 @@ from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
 from ...common.settings import EngineSettings
 from ...engine.cache_groups import SEQUENCE_BLOCKS
-from ...engine.spec import INT8_GROUP, ModelSpec
+from ...engine.quantization.rounding import bits_per_weight
+from ...engine.spec import ModelSpec
 from ...wire.pages import PAGE_TOKENS, pages_for
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,8 @@ def fit(
     experts = sum(math.ceil(spec.num_experts / size) for size in ranks) / workers
     parameters = spec.dense_parameters + int(experts * spec.expert_parameters)
     weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
-    if settings.quantization == "int8":
-        weights = parameters + 2 * parameters // INT8_GROUP
+    if settings.quantization != "none":
+        weights = int(parameters * bits_per_weight(settings.quantization) / 8)
     groups = spec.cache_groups
     token_values = groups.layers_per_page * spec.attention.kv_cache.values_per_token
     one_page = PAGE_TOKENS * token_values * _bytes_of(kv_cache_dtype(settings))

@@ -20,9 +20,10 @@ _DECODES = [range(99, 100), range(1), range(16, 17)]
 def check_kernels(kernels: Kernels, config: KernelConfig) -> None:
     """Raises Mismatch. On a GPU the sizes reach each variant of a kernel, and so compile it."""
     trial, on_gpu = Trial(kernels, config), config.device.type == "cuda"
-    _check_projections(trial, (1, 130) if on_gpu else (1, 19))
-    for moe in dict.fromkeys(config.spec.moe_layers):
-        _check_moe(trial, moe, on_gpu)
+    for each in [Trial(kernels, config, quantize) for quantize in config.quantizers] or [trial]:
+        _check_projections(each, (1, 130) if on_gpu else (1, 19))
+        for moe in dict.fromkeys(config.spec.moe_layers):
+            _check_moe(each, moe, on_gpu)
 
     steps = [[*_DECODES, range(30, 35), range(3, 70), range(260, 261)]]
     if on_gpu:  # enough decodes and prompt tokens that no context is split
@@ -102,7 +103,7 @@ def _check_projections(trial: Trial, rows: tuple[int, ...]) -> None:
 
 def _check_moe(trial: Trial, moe: MoESpec, on_gpu: bool) -> None:
     hidden_size = trial.config.spec.hidden_size
-    exact = Trial(trial.kernels, replace(trial.config, quantized=False))  # the router never is
+    exact = Trial(trial.kernels, trial.config)  # the router is never quantized
     products.linear(
         exact, (1, 19), _shortened(trial, moe.num_experts, hidden_size), hidden_size, fp32=True
     )

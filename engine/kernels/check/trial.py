@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...quantization.weight import QuantizedWeight
 from ..interface import KernelConfig, Kernels, Matrix
 from ..reference import ReferenceKernels
 
@@ -19,8 +20,13 @@ class Trial:
     The inputs are the same at every start, and both sides can represent them exactly.
     """
 
-    def __init__(self, kernels: Kernels, config: KernelConfig) -> None:
-        self.kernels, self.config = kernels, config
+    def __init__(
+        self,
+        kernels: Kernels,
+        config: KernelConfig,
+        quantize: Callable[[torch.Tensor], QuantizedWeight] | None = None,
+    ) -> None:
+        self.kernels, self.config, self._quantize = kernels, config, quantize
         self.reference = ReferenceKernels(torch.get_num_threads(), config.device)
         self._generator = torch.Generator(config.device).manual_seed(0)
 
@@ -38,7 +44,8 @@ class Trial:
 
     def pack(self, kernels: Kernels, weights: torch.Tensor, **options: Any) -> Matrix:
         """Returns [count, outputs, inputs] weights, packed as the model's will be."""
-        return kernels.pack(weights, len(weights), quantized=self.config.quantized, **options)
+        each = map(self._quantize, weights) if self._quantize else weights
+        return kernels.pack(each, len(weights), **options)
 
     def compare(
         self, what: str, compute: Callable[[Kernels], torch.Tensor], *, fp32: bool = False

@@ -1,14 +1,14 @@
 """The cuda and triton backends. They run on a GPU, or on CPU tensors in Triton's interpreter."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 import triton
 
 from ....wire.pages import PAGE_TOKENS
-from ...spec import Activation, KVCacheSpec, ModelSpec
+from ...quantization.weight import Weight
+from ...spec import KVCacheSpec, ModelSpec
 from ..interface import (
     CUDA_LAYOUT,
     LATENT_LAYOUT,
@@ -16,7 +16,6 @@ from ..interface import (
     Batch,
     KernelConfig,
     Kernels,
-    Matrix,
     Program,
 )
 from . import experts as moe_kernels
@@ -90,26 +89,10 @@ class CudaKernels(Kernels):
         }
         return PlansByShape(plans) if len(plans) > 1 else plans.popitem()[1]
 
-    def pack(
-        self,
-        weights: Iterable[torch.Tensor],
-        count: int,
-        *,
-        gated: bool = False,
-        bias: torch.Tensor | None = None,
-        quantized: bool = False,
-        activation: Activation = "silu",
-    ) -> Matrix:
-        if quantized:
-            raise NotImplementedError(f"the {self.name} backend has no int8 kernels")
-        rest = iter(weights)
-        first = next(rest)
-        data = torch.empty(count, *first.shape, dtype=self.dtype, device=self.device)
-        for target, source in zip(data, chain([first], rest), strict=True):
-            target.copy_(source)
-        outputs, inputs = len(first) // (2 if gated else 1), first.shape[1]
-        bias = None if bias is None else self.to_device(bias)
-        return Matrix(data, outputs, inputs, gated, bias, activation=activation)
+    def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
+        if not isinstance(weight, torch.Tensor):
+            raise NotImplementedError(f"the {self.name} backend has no quantized kernels")
+        return {"data": weight.to(self.dtype)}
 
     def record(self, calls: Callable[[], None]) -> Program:
         return calls

@@ -56,7 +56,7 @@ def inside(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 def gate_of(matrix: Matrix) -> str:
     """The `GATE` of a kernel: the matrix's activation, or nothing."""
-    return matrix.activation if matrix.gated or matrix.activation == "relu2" else ""
+    return matrix.gate or ""
 
 
 @triton.constexpr_function
