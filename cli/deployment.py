@@ -21,7 +21,6 @@ from ..common.settings import (
     StallSettings,
 )
 from ..router.model import Model
-from ..worker.startup import limits
 from .credentials import worker_credentials
 from .portions import divide
 from .ranks import worker_specs
@@ -57,8 +56,7 @@ def serve(
     worker_credentials(security, _LOOPBACK)
     checkpoint = Checkpoint.find(common.model, common.revision)
     sizes = [pool.group.ep for pool in pools for _ in range(pool.workers)]
-    memory = limits.available_memory() - _ROUTER_BYTES
-    portions = iter(divide(checkpoint, engine, common.max_model_len, sizes, memory))
+    portions = iter(divide(checkpoint, engine, common.max_model_len, sizes, _ROUTER_BYTES))
     Model.load(checkpoint, router)
     checkpoint.weight_files()
 

@@ -12,6 +12,7 @@ from ..common.errors import StartupError
 from ..common.settings import EngineSettings
 from ..engine.models.registry import read_spec
 from ..worker.startup import gpus, limits, sizing
+from ..worker.startup.weight_sharing import fit_workers
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,19 @@ def divide(
     engine: EngineSettings,
     max_model_len: int | None,
     workers: Sequence[int],
-    memory: int,
+    reserved: int = 0,
 ) -> list[list[Portion]]:
-    """Returns portions by worker and rank. `workers` has each --ep; `memory` is the host's."""
+    """Returns portions by worker and rank. `workers` has each --ep.
+
+    `reserved` bytes of the host's memory are left for other processes.
+    """
     spec, engine = read_spec(checkpoint), gpus.settle_device(engine)
     if engine.device == "cpu":
         ranks = [size for size in workers for _ in range(size)]
-        fit = sizing.fit(checkpoint, spec, engine, max_model_len, ranks=ranks, memory=memory)
+        fit, cache = fit_workers(checkpoint, spec, engine, max_model_len, ranks, reserved)
         engine = replace(engine, kv_tokens=fit.kv_tokens)
+        if not cache:  # or each worker would repeat the warning
+            engine = replace(engine, weight_cache_size=0)
         return [[Portion(_with_threads(engine, n), fit.max_model_len)] * n for n in workers]
 
     # Each process sizes its own KV cache, after its profile run.

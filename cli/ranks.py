@@ -25,7 +25,6 @@ from ..common.settings import (
     RankSettings,
 )
 from ..engine.distributed.mesh import RankInfo
-from ..worker.startup import limits
 from .portions import Portion, divide
 from .supervisor import ChildSpec, supervise
 
@@ -67,8 +66,7 @@ def supervise_ranks(
     """Run all of a worker's ranks on this machine, until SIGINT or SIGTERM."""
     listen(common.host, common.port).close()
     checkpoint = Checkpoint.find(common.model, common.revision)
-    memory = limits.available_memory()
-    (portions,) = divide(checkpoint, engine, common.max_model_len, [group.ep], memory)
+    (portions,) = divide(checkpoint, engine, common.max_model_len, [group.ep])
     checkpoint.weight_files()
     common = common.with_folder(checkpoint.folder)
     with contextlib.ExitStack() as reserved:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import logging
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from .errors import StartupError
+from .progress import ProgressLog
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Checkpoint:
                 raise StartupError(f"{model} is a file; give the checkpoint's folder")
             if not model or model.startswith((".", "/", "~")) or model.count("/") > 1:
                 raise StartupError(f"there is no folder '{model}'")
-            folder = _download(model, _SMALL_FILES, revision, progress=False)
+            folder = _download(model, _SMALL_FILES, revision)
             if revision:
                 log.info("%s at %s is commit %s", model, revision, folder.name)
         elif revision:
@@ -72,16 +72,27 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
-        weight_map = self.read_json(_INDEX).get("weight_map") or {"": "model.safetensors"}
+        index = self.read_json(_INDEX)
+        weight_map = index.get("weight_map") or {"": "model.safetensors"}
         if not isinstance(weight_map, dict):
             raise StartupError(f"{self.folder / _INDEX}: weight_map is not an object")
         names = sorted({str(name) for name in weight_map.values()})
         if self.on_hub and not all((self.folder / name).is_file() for name in names):
-            _download(self.name, names, revision=self.folder.name, progress=True)
+            log.info("downloading the weights of %s", self.name)
+            progress = ProgressLog("downloading", self._missing_bytes(index, names))
+            _download(self.name, names, self.folder.name, progress)
         for name in names:
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.name} has no {name}; only safetensors weights load")
         return [self.folder / name for name in names]
+
+    def _missing_bytes(self, index: dict[str, Any], names: list[str]) -> int:
+        """Returns 0 if the index does not say. The hub gives a file's size only as it begins."""
+        match index:
+            case {"metadata": {"total_size": int(total)}}:
+                paths = (self.folder / name for name in names)
+                return total - sum(path.stat().st_size for path in paths if path.is_file())
+        return 0
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -96,14 +107,34 @@ def _read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _download(model: str, files: list[str], revision: str | None, progress: bool) -> Path:
+def _download(
+    model: str, files: list[str], revision: str | None, progress: ProgressLog | None = None
+) -> Path:
     # Imported here: a process that is given a folder need not pay for it.
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
+
+    class Bar(tqdm):
+        """It draws nothing. Of the hub's bars, the one for all the files' bytes goes to the log."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            name = options.get("name")
+            self._logged = (
+                options.get("unit") == "B" and name == "huggingface_hub.snapshot_download"
+            )
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            if progress and self._logged:
+                progress.total = max(progress.total, self.total)
+                progress.advance(int(n or 0))
 
     try:
-        with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+        with disable_progress_bars():
+            folder = snapshot_download(
+                model, revision=revision, allow_patterns=files, tqdm_class=Bar
+            )
+            return Path(folder)
     except errors.GatedRepoError as error:
         raise StartupError(f"{model} is gated: accept its terms and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:

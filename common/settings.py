@@ -85,6 +85,14 @@ class EngineSettings:
         "The size of each worker's KV pool. Default: what fits; on a CPU, up to 2 GiB.",
         min=16,
     )
+    weight_cache_dir: str | None = _flag(
+        None,
+        "Where CPU workers keep and share packed weights. Default: ~/.cache/warmturn/weights.",
+        metavar="PATH",
+    )
+    weight_cache_size: float = _flag(
+        64.0, "The most that the weight cache holds; 0 turns it off.", min=0, max=1e6, metavar="GIB"
+    )
     tp: int = _flag(
         1,
         "Tensor-parallel ranks in each worker, all on one host.",

@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +8,26 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tests/gpu is for that
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 pytest.register_assert_rewrite("tests.support")
+
+_DOWNLOADS = {
+    "HF_HOME": "huggingface",
+    "PIP_CACHE_DIR": "pip",
+    "PLAYWRIGHT_BROWSERS_PATH": "ms-playwright",
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_weight_cache(tmp_path_factory):
+    """Every worker that a test starts, in this process or another, caches its weights here."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        # Downloads, which would follow that variable, stay where they are.
+        for name, own in _DOWNLOADS.items():
+            patch.setenv(name, os.environ.get(name) or str(home / own))
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -55,6 +55,7 @@ class CpuKernels(Kernels):
         usable = dict(_native.instruction_sets())
         self._instruction_set = instruction_set or next(iter(usable))
         self.lanes = usable[self._instruction_set]
+        self.weight_layout = f"panels-1-{self.lanes}"
         self._arena = Arena()
         self._recording: _Recording | None = None
         self.description = f"cpu backend ({self._instruction_set}), {threads} threads"

@@ -184,6 +184,9 @@ class Kernels(ABC):
     # Whether a CUDA graph can capture its programs, once they have run: they never wait for the
     # device, and no shape depends on data. Their temporary buffers come from torch's allocator.
     capturable = False
+    # Names all about this instance that decides the bytes that `pack` gives, such as the
+    # instruction set. Workers with the same one share cached weights. None if they are not cached.
+    weight_layout: str | None = None
 
     def page_shape(self, spec: ModelSpec) -> tuple[int, ...]:
         """Returns the shape of one KV page, which is one run of bytes over a group's layers."""

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
-from ..kernels.interface import Batch, Kernels
+from ..kernels.interface import Batch, ExpertWeights, Kernels
 from ..quantization.rounding import Rounding
 from ..quantization.weight import dequantized
 from ..spec import ExpertShard, ModelSpec
+from ..weight_cache.packing import UNCACHED, Packer, WeightSource
 from .activations import Activations
 from .loader import Loader
 from .moe import MoE
@@ -46,16 +49,25 @@ class Decoder:
         weights: Weights,
         tp: TPRank = NO_TP,
         rounding: Rounding | None = None,
+        source: WeightSource = UNCACHED,
     ) -> None:
         """Loads all but the routed experts. `self.spec` is this tensor-parallel rank's part."""
         self.spec = spec = whole.shard(tp.partition.count)
-        self._kernels, self.tp = kernels, tp
-        load = Loader(spec, kernels, weights, tp, rounding)
+        self._kernels, self.tp, self._source = kernels, tp, source
+        self._shards: dict[ExpertShard, list[ExpertWeights]] = {}  # of each MoE layer
+        source.load(
+            "the dense weights" if spec.num_experts else "the weights",
+            spec.dense_parameters,
+            lambda packer: self._load(Loader(spec, kernels, weights, tp, packer, rounding)),
+        )
+
+    def _load(self, load: Loader) -> None:
+        spec, weights, tp = self.spec, load.weights, self.tp
         if tp.is_first:
             # The largest tensors go first, while there is room for a second copy of them.
             size, linear = (spec.vocab_size, spec.hidden_size), load.for_embeddings().linear
             self._embeddings = self._head = linear(EMBEDDINGS.removesuffix(".weight"), *size)
-            if not spec.tied_embeddings or _has_own_head(load):
+            if not spec.tied_embeddings or load.packer.fact(partial(_has_own_head, load)):
                 self._head = linear("lm_head", *size)
             self._norm = load.norm("model.norm", spec.hidden_size)
         kind = PostNormLayer if spec.post_norms else DecoderLayer
@@ -67,7 +79,7 @@ class Decoder:
         self._dense_bytes = sum(matrix.nbytes for matrix in load.packed)
         for index in range(spec.num_mtp_layers):
             weights.ignore(f"model.layers.{len(spec.layers) + index}.")
-        if tp.is_first:
+        if tp.is_first and load.packer.reads_checkpoint:  # cached weights have passed this check
             weights.check_all_read()
 
     @property
@@ -80,8 +92,20 @@ class Decoder:
 
     def load_experts(self, shards: Sequence[ExpertShard]) -> None:
         """Load these expert shards and drop the others. A new model has no experts loaded."""
-        for moe in self._moes:
-            moe.load_experts(shards)
+        self._use({each: self._shards[each] for each in shards if each in self._shards})
+        self._use({each: self._shards.get(each) or self._load_shard(each) for each in shards})
+
+    def _use(self, shards: dict[ExpertShard, list[ExpertWeights]]) -> None:
+        self._shards = shards
+        for index, moe in enumerate(self._moes):
+            moe.loaded = [layers[index] for layers in shards.values()]
+
+    def _load_shard(self, shard: ExpertShard) -> list[ExpertWeights]:
+        def build(packer: Packer) -> list[ExpertWeights]:
+            return [moe.load_shard(shard, packer) for moe in self._moes]
+
+        parameters = len(shard) * self.spec.expert_parameters
+        return self._source.load(f"experts {_spans(shard)}", parameters, build)
 
     def forward(self, x: Activations, batch: Batch, kv_only: bool, resume: bool = False) -> None:
         """Store the batch's KV and, unless `kv_only`, leave its hidden states in `x.residual`.
@@ -128,6 +152,14 @@ class Decoder:
         self._kernels.linear(out, hidden_states, self._head, scale=self.spec.logit_scale)
         if self.spec.logit_cap:
             self._kernels.soft_cap(out, self.spec.logit_cap)
+
+
+def _spans(shard: ExpertShard) -> str:
+    """Returns the experts in their order, as in "0-15, 20"."""
+    runs = [
+        [expert for _, expert in run] for _, run in groupby(enumerate(shard), lambda p: p[1] - p[0])
+    ]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def _has_own_head(load: Loader) -> bool:

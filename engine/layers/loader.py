@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from ..kernels.interface import Kernels, Matrix
 from ..quantization.rounding import Rounding, rounded
 from ..quantization.weight import Weight, dequantized, fuse
 from ..spec import Activation, ModelSpec, is_gated
+from ..weight_cache.packing import Packer
 from .tensor_parallel import WHOLE, Partition, TPRank
 from .weights import Weights
 
@@ -39,6 +39,7 @@ class Loader:
     kernels: Kernels
     weights: Weights
     tp: TPRank
+    packer: Packer
     rounding: Rounding | None = None  # `--quantization`
     prefix: str = ""
     packed: list[Matrix] = field(default_factory=list)
@@ -124,13 +125,20 @@ class Loader:
         activation: Activation | None = None,
         bias: torch.Tensor | None = None,
     ) -> Matrix:
-        """Packs the `count` matrices that `read` gives. Matrices are read nowhere else."""
-        weights = read()
-        if self.rounding:
-            weights = (rounded(each, self.rounding, self.kernels.device) for each in weights)
-        gated = activation is not None and is_gated(activation)
-        pack = partial(self.kernels.pack, gated=gated, activation=activation or "silu")
-        self.packed.append(pack(weights, count, bias=bias))
+        """Packs the `count` matrices that `read` gives. Matrices are read nowhere else.
+
+        `read` is not called if the weight cache has them, so it must have no other effect.
+        """
+
+        def pack(weights: Iterable[Weight]) -> Matrix:
+            if rounding := self.rounding:
+                weights = (rounded(each, rounding, self.kernels.device) for each in weights)
+            gated = activation is not None and is_gated(activation)
+            return self.kernels.pack(
+                weights, count, gated=gated, bias=bias, activation=activation or "silu"
+            )
+
+        self.packed.append(self.packer.matrix(read, pack))
         return self.packed[-1]
 
     def for_embeddings(self) -> "Loader":

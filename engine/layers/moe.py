@@ -1,12 +1,12 @@
 """A mixture-of-experts layer, in the stages that expert parallelism puts communication between."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from ..kernels.interface import ExpertWeights
 from ..spec import ExpertShard, MoESpec
+from ..weight_cache.packing import Packer
 from .activations import Activations
 from .expert_tensors import ExpertTensors, InterleavedExperts
 from .loader import Loader
@@ -31,18 +31,14 @@ class MoE:
             self._bias = load.kernels.to_device(load.vector(names.router_bias, spec.num_experts))
         self.shared = MLP(load, spec.shared) if spec.shared else None
         self._tensors = (InterleavedExperts if names.interleaved else ExpertTensors)(load, spec)
-        self._loaded: dict[ExpertShard, ExpertWeights] = {}
+        # The shards that it runs. Programs that were recorded earlier keep their own.
+        self.loaded: list[ExpertWeights] = []
         # A damaged checkpoint is refused at start, not when a lost rank's experts are loaded.
         self._tensors.check()
 
     @property
     def expert_bytes(self) -> int:
-        return sum(each.gate_up.nbytes + each.down.nbytes for each in self._loaded.values())
-
-    def load_experts(self, shards: Sequence[ExpertShard]) -> None:
-        """Load these shards and drop the others. Programs recorded earlier keep the old ones."""
-        kept = self._loaded = {each: self._loaded[each] for each in shards if each in self._loaded}
-        self._loaded = {each: kept.get(each) or self._load_shard(each) for each in shards}
+        return sum(each.gate_up.nbytes + each.down.nbytes for each in self.loaded)
 
     def gate(self, x: Activations) -> None:
         self._kernels.linear(x.router_logits, x.normed, self._router)
@@ -61,14 +57,15 @@ class MoE:
     ) -> None:
         """Adds to `out` the results of those chosen experts that this rank has loaded."""
         scale = self._load.spec.residual_scale
-        for loaded in self._loaded.values():
+        for loaded in self.loaded:
             self._kernels.experts(out, normed, ids, weights, loaded, scale)
 
-    def _load_shard(self, shard: ExpertShard) -> ExpertWeights:
+    def load_shard(self, shard: ExpertShard, packer: Packer) -> ExpertWeights:
         tensors, count = self._tensors, len(shard)
         expert_map = torch.full((self._spec.num_experts,), -1, dtype=torch.int32)
         expert_map[list(shard)] = torch.arange(count, dtype=torch.int32)
-        pack = replace(self._load, packed=[]).pack  # a shard's matrices go when it is dropped
+        # With a list of their own, a shard's matrices go when it is dropped.
+        pack = replace(self._load, packer=packer, packed=[]).pack
         gate_up_bias, down_bias = tensors.biases(shard)
         activation = self._spec.activation
         return ExpertWeights(

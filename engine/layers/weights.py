@@ -151,6 +151,12 @@ class Weights:
         everything = json.dumps([self._checkpoint.config_digest(), digests], sort_keys=True)
         return hashlib.sha256(everything.encode()).hexdigest()[:32]
 
+    def file_stamps(self) -> list[tuple[int, ...]]:
+        """Returns what changes with any write to one of the open files, or its replacement."""
+        files = dict.fromkeys(extent.file for extent in self._extents.values())
+        found = (os.fstat(file.fileno()) for file in files)
+        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+
     def _extent(self, name: str) -> _Extent:
         if name not in self._extents:
             raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")

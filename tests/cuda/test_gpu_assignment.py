@@ -91,7 +91,7 @@ def test_processes_get_their_own_gpus_or_a_fraction_of_one(
     machine(count, visible=visible)
     engine, found = EngineSettings(gpu_memory_utilization=0.8), []
     with contextlib.ExitStack() as ports:
-        for own in portions.divide(Checkpoint.find(str(tiny_model)), engine, None, sizes, 0):
+        for own in portions.divide(Checkpoint.find(str(tiny_model)), engine, None, sizes):
             common, group = CommonSettings(port=0), GroupSettings(len(own))
             for spec in worker_specs("decode", common, own, group, [], ports).values():
                 given = spec.settings[1]
@@ -171,7 +171,7 @@ def test_a_worker_profiles_its_steps_and_then_fills_its_fraction_of_the_gpu(
 def test_a_workers_ranks_divide_the_cores_unless_threads_are_given(tiny_model, monkeypatch):
     monkeypatch.setattr(limits, "usable_cores", lambda: 8)
     checkpoint, engine = Checkpoint.find(str(tiny_model)), EngineSettings(device="cpu")
-    divided = portions.divide(checkpoint, engine, None, [1, 3], 64 * GIB)
+    divided = portions.divide(checkpoint, engine, None, [1, 3])
     assert [[rank.engine.threads for rank in worker] for worker in divided] == [[8], [2, 2, 2]]
     assert portions.take_portion(replace(engine, tp=2), 0, local_size=1).threads == 4
     assert portions.take_portion(engine, 1, local_size=16).threads == 1

@@ -25,7 +25,7 @@ from ...engine.spec import ExpertShard
 from ...engine.step import SchedulerOutput
 from ...wire import group_pb2 as pb
 from ..executor import StepOutcome
-from ..startup import limits
+from ..startup import weight_sharing
 from ..startup.loading import Engine
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,7 @@ class Epoch:
         self.rendezvous = Rendezvous(lambda key, value: publish(self, key, value))
         runner, buffers = engine.runner, engine.dispatch_buffers
         self._rank, self._runner, self._on_gpu = rank_info.rank, runner, buffers is not None
+        self._settings = engine.settings
         hosts = {member.rank: split_address(member.address)[0] for member in roster.members}
         ranks, host = list(hosts), hosts[self._rank]
         self._local_ranks = [rank for rank in ranks if hosts[rank] == host]
@@ -136,7 +137,8 @@ class Epoch:
             # Ranks on one host take over experts at the same time, from the same memory.
             each = runner.model.expert_bytes // _count(runner.expert_shards)
             taken = sum(_count(self._shards[rank][1:]) for rank in self._local_ranks)
-            needed, available = taken * each + promised_bytes, limits.available_memory()
+            needed = taken * each + promised_bytes
+            available = weight_sharing.available_memory(self._settings)
             cause = f"rank {self._rank} leaves, as it cannot take over {missing} experts"
             if needed > available and not self._on_gpu:  # a GPU raises instead of swapping
                 raise FatalError(

@@ -17,12 +17,16 @@ from ...engine.cuda.runner import CudaRunner
 from ...engine.distributed.mesh import RankInfo, home_shard
 from ...engine.kernels.interface import Kernels
 from ...engine.layers.decoder import Decoder
+from ...engine.layers.tensor_parallel import TPRank
+from ...engine.layers.weights import Weights
 from ...engine.runner import ModelRunner
 from ...engine.spec import ModelSpec
+from ...engine.weight_cache.cache import WeightCache
+from ...engine.weight_cache.packing import UNCACHED, WeightSource
 from ...kvtransfer.pages import HostPages, Pages
 from ...wire import worker_pb2 as pb
 from ...wire.pages import PAGE_TOKENS
-from . import limits, sizing
+from . import sizing, weight_sharing
 from .gpu_pages import GpuPages
 
 log = logging.getLogger(__name__)
@@ -49,6 +53,9 @@ class _Platform:
     max_model_len: int | None
     rank_info: RankInfo
 
+    def weight_source(self, kernels: Kernels, weights: Weights, tp: TPRank) -> WeightSource:
+        return UNCACHED
+
     def _batch_limits(self, max_length: int) -> dict[str, int]:
         tokens = self.settings.step_tokens
         sequences = min(self.settings.max_num_seqs, tokens)
@@ -74,9 +81,19 @@ class CpuPlatform(_Platform):
     torch_device = torch.device("cpu")
 
     def __post_init__(self) -> None:
-        memory = limits.available_memory() // self.rank_info.local_size
+        ranks = [self.rank_info.size] * self.rank_info.local_size
         wanted = (self.checkpoint, self.spec, self.settings, self.max_model_len)
-        self._size = sizing.fit(*wanted, ranks=[self.rank_info.size], memory=memory)
+        self._size, self._folder = weight_sharing.fit_workers(*wanted, ranks)
+
+    def weight_source(self, kernels: Kernels, weights: Weights, tp: TPRank) -> WeightSource:
+        if not self._folder or not kernels.weight_layout:
+            return UNCACHED
+        return WeightCache(
+            self._folder,
+            weight_sharing.model_digest(self.checkpoint, self.settings),
+            layout=[kernels.weight_layout, tp.partition.index],
+            checkpoint=[self.checkpoint.config_digest(), weights.file_stamps()],
+        )
 
     def start(self, model: Decoder, kernels: Kernels, kv_dtype: torch.dtype) -> RunnerSetup:
         size = self._agreed(self._size, model, kernels)

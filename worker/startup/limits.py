@@ -21,8 +21,9 @@ def quota_group(root: Path = Path("/")) -> Path | None:
     return min(quotas, key=quotas.__getitem__, default=None)
 
 
-def available_memory(root: Path = Path("/")) -> int:
-    available: int = psutil.virtual_memory().available
+def available_memory(root: Path = Path("/"), *, mapped: int = 0) -> int:
+    """`mapped` bytes of the page cache count as used, although the system could reclaim them."""
+    available: int = psutil.virtual_memory().available - mapped
     for group in _groups(root, "memory"):
         match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
             case [limit] if limit.isdecimal():
@@ -30,7 +31,9 @@ def available_memory(root: Path = Path("/")) -> int:
                 words = _words(group / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=True))
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
-                available = min(available, int(limit) - used)
+                # A file's pages are charged to one group, which may be another container's.
+                charged = int(stat.get("file_mapped") or stat.get("total_mapped_file") or 0)
+                available = min(available, int(limit) - used - min(max(mapped, 0), charged))
     return max(available, 0)
 
 

@@ -79,13 +79,17 @@ def load_engine(
         kernels = load_kernels(settings.backend, threads, config)
         if settings.device == "cpu" and (table := core_table()):
             kernels.share_cores(table)
-        model = Decoder(spec, kernels, weights, tp, rounding)
+        source = platform.weight_source(kernels, weights, tp)
+        model = Decoder(spec, kernels, weights, tp, rounding, source)
         started = platform.start(model, kernels, config.kv_dtype)
     except (MemoryError, torch.OutOfMemoryError) as error:
         cause = ". ".join(str(error).split(". ")[:3])  # drop torch's advice on its allocator
         raise StartupError(f"not enough memory to load {common.model}: {cause}") from error
+    # It reads 64 KiB of each tensor, which for thousands of experts is a gigabyte.
+    identity = source.load("the identity", 0, lambda packer: packer.fact(weights.identity))
+    source.stop_writing()
     kv_format = pb.KvFormat(
-        weights=weights.identity(),
+        weights=identity,
         dtype=f"{rounding} from {dtype}" if rounding else dtype,
         kv_cache_dtype=kv_dtype,
         page_tokens=PAGE_TOKENS,

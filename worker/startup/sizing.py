@@ -5,6 +5,7 @@ On a CPU that is calculated before any weights are loaded. On a GPU it follows a
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,6 +57,26 @@ def state_reserve(spec: ModelSpec, page_bytes: int) -> int:
     return block and (SEQUENCE_BLOCKS + 1) * block + 1
 
 
+def all_weight_bytes(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    settings: EngineSettings,
+    ranks: Sequence[int],
+    shared: bool,
+) -> int:
+    """Returns the weights of these CPU ranks together. If `shared`, equal parts count once."""
+    spec = spec.shard(settings.tp)
+    # Groups of one size divide the experts alike.
+    shards = {size: min(count, size) if shared else count for size, count in Counter(ranks).items()}
+    experts = sum(count * math.ceil(spec.num_experts / size) for size, count in shards.items())
+    dense = spec.dense_parameters * (1 if shared else len(ranks))
+    parameters = settings.tp * (dense + experts * spec.expert_parameters)
+    if settings.quantization != "none":
+        return int(parameters * bits_per_weight(settings.quantization) / 8)
+    stored = checkpoint.text_config.get("dtype") or checkpoint.text_config.get("torch_dtype")
+    return parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+
+
 def fit(
     checkpoint: Checkpoint,
     spec: ModelSpec,
@@ -64,23 +85,21 @@ def fit(
     *,
     ranks: Sequence[int],
     memory: int,
+    shared: bool = False,
 ) -> PoolSize:
-    """Returns one size for CPU ranks that share `memory` bytes. `ranks` has each one's --ep."""
+    """Returns one size for CPU ranks that share `memory` bytes. `ranks` has each one's --ep.
+
+    If `shared`, they map their weights from the weight cache.
+    """
     check(checkpoint.name, spec, settings, max_model_len, max(ranks))
-    spec, ranks = spec.shard(settings.tp), [*ranks] * settings.tp
+    weights = all_weight_bytes(checkpoint, spec, settings, ranks, shared)
+    spec, workers = spec.shard(settings.tp), len(ranks) * settings.tp
     context = spec.rope.context_length
-    stored = checkpoint.text_config.get("dtype") or checkpoint.text_config.get("torch_dtype")
-    workers = len(ranks)
-    experts = sum(math.ceil(spec.num_experts / size) for size in ranks) / workers
-    parameters = spec.dense_parameters + int(experts * spec.expert_parameters)
-    weights = parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
-    if settings.quantization != "none":
-        weights = int(parameters * bits_per_weight(settings.quantization) / 8)
     groups = spec.cache_groups
     token_values = groups.layers_per_page * spec.attention.kv_cache.values_per_token
     one_page = PAGE_TOKENS * token_values * _bytes_of(kv_cache_dtype(settings))
     page_bytes, states = one_page * groups.count, one_page * state_reserve(spec, one_page)
-    room = memory // workers - weights - states - _WORKER_OVERHEAD_BYTES
+    room = (memory - weights) // workers - states - _WORKER_OVERHEAD_BYTES
 
     if settings.kv_tokens:
         pages = pages_for(settings.kv_tokens)
@@ -95,12 +114,13 @@ def fit(
     kv_tokens = pages * PAGE_TOKENS
 
     if pages * page_bytes > room:
-        needed = workers * (weights + states + _WORKER_OVERHEAD_BYTES + pages * page_bytes)
+        needed = weights + workers * (states + _WORKER_OVERHEAD_BYTES + pages * page_bytes)
         remedies = ["lower --kv-tokens or --max-model-len"] if room > page_bytes else []
-        remedies += ["run fewer workers, as with --prefill 0"] if workers > 1 else []
+        if workers > 1 and (not shared or weights < memory):
+            remedies.append("run fewer workers, as with --prefill 0")
         raise StartupError(
             f"not enough memory: {_gib(needed)} is needed and {_gib(memory)} is available "
-            f"({workers} x [{_gib(weights)} of weights + {_gib(states + pages * page_bytes)} for "
+            f"({_gib(weights)} of weights + {workers} x [{_gib(states + pages * page_bytes)} for "
             f"{kv_tokens} KV tokens + {_gib(_WORKER_OVERHEAD_BYTES)}]); "
             + ", or ".join(remedies or ["use a smaller model"])
         )
