@@ -34,6 +34,8 @@ def load_kernels(backend: str, threads: int, config: KernelConfig) -> Kernels:
             check_kernels(fast[name](threads, config), config)
             torch.cuda.empty_cache()
             return fast[name](threads, config)
+        except StartupError:
+            raise
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise StartupError(f"not enough memory to check the {name} backend: {error}") from error
         except Exception as error:  # a compiler can raise anything
@@ -55,12 +57,12 @@ def _describe(error: Exception) -> str:
 
 def _cpu(threads: int, config: KernelConfig) -> Kernels:
     try:
-        from .cpu import CpuKernels
+        from .cpu import CpuKernels, choose_arithmetic
     except ImportError as error:
         cause = "was not built" if error.name == __package__ else f"does not load ({error})"
         advice = "install a C++17 compiler and reinstall warmturn"
         raise _Unavailable(f"the C++ extension {cause}; {advice}") from error
-    return CpuKernels(threads)
+    return CpuKernels(threads, arithmetic=choose_arithmetic(config.compute_dtype, config.dtype))
 
 
 def _triton(threads: int, config: KernelConfig) -> Kernels:

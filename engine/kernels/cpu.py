@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from ...common.errors import StartupError
 from ...wire.pages import PAGE_TOKENS
 from ..memory import Arena
 from ..quantization.weight import Weight
@@ -16,7 +17,8 @@ from ..spec import (
     QueryScaling,
     RecurrentSpec,
 )
-from . import _native
+from . import _native, panels
+from .arithmetic import Arithmetic
 from .interface import Batch, CoreTable, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
@@ -25,11 +27,13 @@ _TYPES = {  # `Type` in native/operations.h
     torch.float16: 1,
     torch.bfloat16: 2,
     torch.float8_e4m3fn: 3,
-    torch.int8: 4,
+    torch.int16: 4,
+    torch.int8: 5,
 }
+_CODES = {"fp8": 3, "int8": 5, "int4": 6, "fp4": 7}  # the same, by `QuantFormat.code`
 _GATES = {"silu": 1, "gelu_tanh": 2, "clamped_swiglu": 3, "relu2": 4}  # `Gate` in operations.h
 _FACTORS = {"plain": 0, "sigmoid": 1, "silu": 2, "gelu_tanh": 3}  # `Factor` in operations.h
-_DEPTH = 16  # a packed matrix's inputs are padded to a multiple of this; kDepth divides it
+_VNNI = {"avx512": "avx512_vnni", "avx2": "avx_vnni"}  # by instruction set
 
 _Field = torch.Tensor | int | float | None
 
@@ -48,17 +52,39 @@ class _Recording:
             part()
 
 
+def choose_arithmetic(
+    compute_dtype: str, weights: torch.dtype, instruction_set: str | None = None
+) -> Arithmetic:
+    """Returns that of `--compute-dtype` on this processor. Raises StartupError."""
+    name, features = instruction_set or _native.instruction_sets()[0][0], _native.features()
+    has_bf16 = name == "avx512" and "avx512_bf16" in features
+    if compute_dtype == "bfloat16" and not has_bf16:
+        raise StartupError("--compute-dtype bfloat16 needs AVX-512 BF16, which this CPU lacks")
+    if compute_dtype != "auto":
+        return Arithmetic(bfloat16=compute_dtype == "bfloat16")
+    # Intel's cores issue bf16 dot products too seldom to beat their fp32 multiply-adds.
+    faster = has_bf16 and "amd" in features and weights != torch.float32
+    return Arithmetic(bfloat16=faster, int8=_VNNI.get(name) in features)
+
+
 class CpuKernels(Kernels):
     name = "cpu"
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        threads: int,
+        instruction_set: str | None = None,
+        arithmetic: Arithmetic = Kernels.arithmetic,
+    ) -> None:
+        """`arithmetic` must be one that `choose_arithmetic` gives for the instruction set."""
         usable = dict(_native.instruction_sets())
         self._instruction_set = instruction_set or next(iter(usable))
-        self.lanes = usable[self._instruction_set]
-        self.weight_layout = f"panels-1-{self.lanes}"
+        self.lanes, self.arithmetic = usable[self._instruction_set], arithmetic
+        self.weight_layout = f"panels-{panels.VERSION}-{self.lanes}-{arithmetic}"
         self._arena = Arena()
         self._recording: _Recording | None = None
-        self.description = f"cpu backend ({self._instruction_set}), {threads} threads"
+        extensions = " bf16" * arithmetic.bfloat16 + " vnni" * arithmetic.int8
+        self.description = f"cpu backend ({self._instruction_set}{extensions}), {threads} threads"
         _native.set_threads(threads)
         # torch only holds the buffers here. Its threads would compete with the kernels for cores.
         torch.set_num_threads(1)
@@ -67,15 +93,9 @@ class CpuKernels(Kernels):
         _native.share_cores(table.file, table.slot, table.cores)
 
     def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
-        if not isinstance(weight, torch.Tensor):
-            raise NotImplementedError("the cpu backend has no quantized kernels")
-        (rows, inputs), panel, weight = weight.shape, 2 * self.lanes, weight.contiguous()
-        outputs, depth = rows // (1 + gated), -(-inputs // _DEPTH) * _DEPTH
-        data = torch.zeros(-(-rows // panel) * panel * depth, dtype=weight.dtype)
-        one = _matrix(Matrix(data[None], outputs, inputs, gated, None))
-        sources = (weight, weight[-outputs:], _TYPES[weight.dtype])
-        self.record(partial(self.emit, "pack", *one, *sources))()
-        return {"data": data}
+        form = None if isinstance(weight, torch.Tensor) else weight.format
+        dtype = weight.dtype if isinstance(weight, torch.Tensor) else torch.uint8
+        return panels.lay_out(weight, gated, self.lanes, self.arithmetic.row_type(dtype, form))
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self._arena.zeros(shape, dtype)
@@ -93,7 +113,7 @@ class CpuKernels(Kernels):
         self._end_part().parts.append(function)
 
     def embed(self, out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) -> None:
-        self.emit("embed", out, ids, len(ids), *_matrix(matrix), float(scale))
+        self.emit("embed", out, ids, len(ids), *self._matrix(matrix), float(scale))
 
     def rms_norm(
         self,
@@ -116,7 +136,9 @@ class CpuKernels(Kernels):
         accumulate: bool = False,
     ) -> None:
         rows = x.shape[0]
-        self.emit("linear", out, x, rows, *_matrix(matrix), matrix.bias, float(scale), accumulate)
+        self.emit(
+            "linear", out, x, rows, *self._matrix(matrix), matrix.bias, float(scale), accumulate
+        )
 
     def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
         strides = (factors.shape[1] if factors.dim() == 2 else 0, factors.shape[-1] > 1)
@@ -180,11 +202,12 @@ class CpuKernels(Kernels):
             float(scale),
             window,
             sinks,
+            self._attention_type(batch, _head_dim(batch)),
             *self._paging(batch, layer),
         )
 
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
-        self.emit("linear_by_head", out, x, len(x), len(matrix.data), *_matrix(matrix))
+        self.emit("linear_by_head", out, x, len(x), len(matrix.data), *self._matrix(matrix))
 
     def store_latent(
         self,
@@ -209,7 +232,8 @@ class CpuKernels(Kernels):
     ) -> None:
         heads = rotary_queries.shape[1] // batch.rotation.shape[1]
         sizes = (queries.shape[1], heads, float(scale))
-        attend = (queries, queries, *sizes, None, None, *self._paging(batch, layer))
+        row_type = self._attention_type(batch, batch.cache.shape[3])
+        attend = (queries, queries, *sizes, None, None, row_type, *self._paging(batch, layer))
         self.emit("mla_attention", *attend, rotary_queries, queries.shape[1] // heads)
 
     def causal_conv(
@@ -262,7 +286,7 @@ class CpuKernels(Kernels):
     ) -> None:
         sizes = (x.shape[0], expert_weights.down.data.shape[0], topk_ids.shape[1])
         gate_up, down = expert_weights.gate_up, expert_weights.down
-        matrices = (*_matrix(gate_up), *_matrix(down), gate_up.bias, down.bias)
+        matrices = (*self._matrix(gate_up), *self._matrix(down), gate_up.bias, down.bias)
         routing = (topk_ids, topk_weights, expert_weights.expert_map)
         self.emit("experts", out, x, *routing, *sizes, *matrices, float(scale))
 
@@ -274,6 +298,25 @@ class CpuKernels(Kernels):
         quantiles: torch.Tensor,
     ) -> None:
         self.emit("sample", tokens, logits, params, quantiles, *logits.shape)
+
+    def _matrix(self, matrix: Matrix) -> tuple[_Field, ...]:
+        """Returns the fields of the C++ `Matrix`."""
+        form, scales = matrix.format, matrix.scales
+        # Only pairs of bf16 are laid out as int32.
+        dtype = torch.bfloat16 if matrix.data.dtype == torch.int32 else matrix.data.dtype
+        return (
+            matrix.data,
+            _CODES[form.code] if form else _TYPES[dtype],
+            _TYPES[self.arithmetic.row_type(dtype, form)],
+            *(matrix.outputs, matrix.inputs, _GATES[matrix.gate] if matrix.gate else 0),
+            *((form.columns, form.group) if form else (matrix.inputs, 0)),
+            *(scales, 0 if scales is None else _TYPES[scales.dtype]),
+            *(matrix.zeros, matrix.row_scales, matrix.order),
+        )
+
+    def _attention_type(self, batch: Batch, head_dim: int) -> int:
+        narrow = self.arithmetic.bfloat16 and batch.cache.dtype == torch.float16
+        return _TYPES[torch.bfloat16 if narrow and head_dim % 2 == 0 else torch.float32]
 
     @staticmethod
     def _paging(batch: Batch, layer: int) -> tuple[_Field, ...]:
@@ -314,14 +357,6 @@ class CpuKernels(Kernels):
         codes = "".join("d" if isinstance(value, float) else "q" for value in values)
         header = (_OPERATIONS[operation], 8 * len(values))
         recording.calls.append(struct.pack(f"=qq{codes}", *header, *values))
-
-
-def _matrix(matrix: Matrix) -> tuple[_Field, ...]:
-    """Returns the fields of the C++ `Matrix`."""
-    data = matrix.data
-    expert_bytes = data.stride(0) * data.itemsize
-    gate = _GATES[matrix.gate] if matrix.gate else 0
-    return data, _TYPES[data.dtype], matrix.outputs, matrix.inputs, gate, expert_bytes
 
 
 def _states(batch: Batch, layer: int, spec: RecurrentSpec) -> tuple[_Field, ...]:

@@ -12,6 +12,7 @@ import torch
 from ...wire.pages import PAGE_TOKENS
 from ..quantization.weight import QuantFormat, QuantizedWeight, Weight
 from ..spec import Activation, ExpertRouting, KVCacheSpec, ModelSpec, QueryScaling, RecurrentSpec
+from .arithmetic import Arithmetic
 
 # The names of the page layouts of `Batch.cache`. Workers with the same one can transfer KV.
 LAYOUT = "layer-head-values-transposed-keys"
@@ -181,6 +182,7 @@ class Kernels(ABC):
     description: str
     device = torch.device("cpu")
     dtype = torch.float32
+    arithmetic = Arithmetic()  # of a CPU's products
     # Whether a CUDA graph can capture its programs, once they have run: they never wait for the
     # device, and no shape depends on data. Their temporary buffers come from torch's allocator.
     capturable = False

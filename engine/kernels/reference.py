@@ -9,6 +9,7 @@ from ...wire.pages import PAGE_TOKENS, pages_for
 from ..quantization.weight import QuantizedWeight, Weight
 from ..spec import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertRouting, QueryScaling
 from . import reference_recurrent
+from .arithmetic import Arithmetic
 from .interface import Batch, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
 
 # Weights are converted to fp32 this many values at a time, which bounds the extra memory.
@@ -21,8 +22,13 @@ class ReferenceKernels(Kernels):
     causal_conv = staticmethod(reference_recurrent.causal_conv)
     scan = staticmethod(reference_recurrent.scan)
 
-    def __init__(self, threads: int, device: torch.device = Kernels.device) -> None:
-        self.device = device
+    def __init__(
+        self,
+        threads: int,
+        device: torch.device = Kernels.device,
+        arithmetic: Arithmetic = Kernels.arithmetic,
+    ) -> None:
+        self.device, self.arithmetic = device, arithmetic
         torch.set_num_threads(threads)
         self.description = f"reference backend, {threads} threads"
 
@@ -56,7 +62,7 @@ class ReferenceKernels(Kernels):
         scale: float = 1.0,
         accumulate: bool = False,
     ) -> None:
-        result = _multiply(x, matrix, 0) * scale
+        result = _multiply(x, matrix, 0, self.arithmetic) * scale
         out.copy_(out + result if accumulate else result)
 
     def multiply(self, x: torch.Tensor, factors: torch.Tensor, kind: Factor) -> None:
@@ -125,7 +131,11 @@ class ReferenceKernels(Kernels):
 
     def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
         heads = enumerate(x.split(matrix.inputs, dim=1))
-        out.copy_(torch.cat([_multiply(part, matrix, head) for head, part in heads], dim=1))
+        out.copy_(
+            torch.cat(
+                [_multiply(part, matrix, head, self.arithmetic) for head, part in heads], dim=1
+            )
+        )
 
     def store_latent(
         self,
@@ -191,8 +201,8 @@ class ReferenceKernels(Kernels):
         indices = expert_weights.expert_map[topk_ids]
         for index in sorted(set(indices.flatten().tolist()) - {-1}):
             rows, choices = torch.where(indices == index)
-            intermediate = _multiply(x[rows], expert_weights.gate_up, index)
-            result = _multiply(intermediate, expert_weights.down, index)
+            intermediate = _multiply(x[rows], expert_weights.gate_up, index, self.arithmetic)
+            result = _multiply(intermediate, expert_weights.down, index, self.arithmetic)
             out.index_add_(0, rows, result * topk_weights[rows, choices, None], alpha=scale)
 
 
@@ -224,11 +234,12 @@ def _dequantize(matrix: Matrix, expert: int, rows: slice | torch.Tensor) -> torc
     return weight.dequantize()
 
 
-def _multiply(x: torch.Tensor, matrix: Matrix, expert: int) -> torch.Tensor:
-    # A CPU multiplies these codes as integers, by rows that it has rounded to int16.
-    if matrix.format and matrix.format.code != "fp8" and x.device.type == "cpu":
-        unit = (x.abs().amax(-1, keepdim=True) / 32767).clamp(min=1e-30)
-        x = (x * (1 / unit)).round() * unit
+def _multiply(x: torch.Tensor, matrix: Matrix, expert: int, arithmetic: Arithmetic) -> torch.Tensor:
+    if x.device.type == "cpu":
+        order = torch.arange(x.shape[1]) if matrix.order is None else matrix.order[expert].long()
+        x = functional.pad(x, (0, 1))  # NO_INPUT indexes this column of zeros
+        x[:, order] = arithmetic.rounded(x[:, order], matrix.data.dtype, matrix.format)
+        x = x[:, :-1]
     size = max(1, _SLAB_VALUES // matrix.inputs)
     slabs = (slice(start, start + size) for start in range(0, matrix.data.shape[1], size))
     result = torch.cat(

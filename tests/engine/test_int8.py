@@ -1,5 +1,7 @@
 """Weights that are quantized as they load, with `--quantization int8`."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,13 +11,15 @@ from tests.support.checkpoints import write_random
 from tests.support.engines import LocalEngine
 from warmturn.common.errors import StartupError
 from warmturn.common.settings import EngineSettings
+from warmturn.engine.kernels import panels
 from warmturn.engine.kernels.backends import load_kernels
-from warmturn.engine.kernels.cpu import CpuKernels
 from warmturn.engine.kernels.interface import KernelConfig
+from warmturn.engine.quantization.rounding import GROUPS, rounded
 from warmturn.wire.pages import format_difference
 from warmturn.worker.startup import sizing
 
 SPEC = next(iter(PUBLISHED.values()))
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("case", ["llama", "granitemoe", "deepseek_v3"])
@@ -32,15 +36,19 @@ def test_it_rounds_alike_on_both_backends_and_stays_near_the_checkpoint(tmp_path
     assert 1e-3 < torch.median((ours - unrounded).abs()) < 0.05
 
 
-def test_the_check_at_start_covers_its_kernels(monkeypatch):
-    config = KernelConfig(SPEC, torch.bfloat16, torch.float16, torch.device("cpu"), quantized=True)
+@pytest.mark.parametrize("compute_dtype", ["auto", "float32"])
+@pytest.mark.parametrize("rounding", GROUPS)
+def test_the_check_at_start_covers_its_kernels(monkeypatch, rounding, compute_dtype):
+    quantizers = (partial(rounded, rounding=rounding, device=CPU),)
+    config = KernelConfig(SPEC, torch.bfloat16, torch.float16, CPU, quantizers, compute_dtype)
     assert load_kernels("auto", 1, config).name == "cpu"
-    pack = CpuKernels.pack
+    lay_out = panels.lay_out
 
-    def unrounded(*arguments, quantized, **options):
-        return pack(*arguments, **options)
+    def misscaled(weight, *rest):
+        parts = lay_out(weight, *rest)
+        return {name: 1.5 * part if name == "scales" else part for name, part in parts.items()}
 
-    monkeypatch.setattr(CpuKernels, "pack", unrounded)
+    monkeypatch.setattr(panels, "lay_out", misscaled)
     assert load_kernels("auto", 1, config).name == "reference"
 
 

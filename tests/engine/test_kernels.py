@@ -4,11 +4,19 @@ import pytest
 import torch
 
 from tests.gpu.configs import shape
+from tests.support.kernels import (
+    INSTRUCTION_SETS,
+    assert_rows_are_independent,
+    compare,
+    cpu_kernels,
+    make_batch,
+    run,
+)
 from warmturn.engine.kernels import _native
+from warmturn.engine.kernels.arithmetic import Arithmetic
 from warmturn.engine.kernels.check import recurrent
 from warmturn.engine.kernels.check.trial import Trial
-from warmturn.engine.kernels.cpu import CpuKernels
-from warmturn.engine.kernels.interface import Batch, ExpertWeights, HeadNorms, KernelConfig
+from warmturn.engine.kernels.interface import ExpertWeights, HeadNorms, KernelConfig
 from warmturn.engine.kernels.reference import ReferenceKernels
 from warmturn.engine.spec import ExpertRouting, GatedDeltaSpec, Mamba2Spec
 from warmturn.wire.pages import PAGE_TOKENS, pages_for
@@ -17,19 +25,9 @@ TYPES = [torch.bfloat16, torch.float16, torch.float32]
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.fixture(params=[name for name, _ in _native.instruction_sets()])
+@pytest.fixture(params=INSTRUCTION_SETS)
 def cpu(request):
-    torch.manual_seed(0)
-    return CpuKernels(3, request.param)
-
-
-def compare(cpu, compute, tolerance=2e-5):
-    expected, actual = compute(ReferenceKernels(1)), compute(cpu)
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
-
-
-def run(kernels, name, *arguments, **options):
-    kernels.record(lambda: getattr(kernels, name)(*arguments, **options))()
+    return cpu_kernels(request.param, Arithmetic())
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -56,65 +54,9 @@ def test_linear(cpu, dtype, gated, rows, outputs, inputs):
     compare(cpu, compute)
 
 
-@pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(
-    ("dtype", "rows", "outputs", "inputs"),
-    [
-        (TYPES[0], 1, 1, 1),
-        (TYPES[1], 7, 33, 17),
-        (TYPES[2], 13, 50, 130),
-        (TYPES[0], 250, 70, 1500),
-    ],
-)
-def test_int8_linear(cpu, gated, dtype, rows, outputs, inputs):
-    weights = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
-    weights[-1, :64] = 0
-    x, bias = torch.randn(rows, inputs), torch.randn(len(weights))
-    x[rows // 2 :: 7] = 0
-
-    def compute(kernels):
-        out, matrix = (
-            torch.ones(rows + 1, outputs),
-            kernels.pack([weights], 1, quantized=True, gated=gated, bias=bias),
-        )
-        run(kernels, "linear", out[:rows], x, matrix, scale=0.3, accumulate=True)
-        return out
-
-    compare(cpu, compute)
-
-
-def test_an_int8_weight_is_within_half_a_step_of_its_own_group(cpu):
-    weights = torch.randn(40, 3, 64) * torch.tensor([1e-6, 1, 1e3])[:, None]
-    matrix, read = cpu.pack([weights.flatten(1)], 1, quantized=True), torch.empty(40, 192)
-    run(cpu, "embed", read, torch.arange(40, dtype=torch.int32), matrix, 1)
-    steps = weights.abs().amax(2, keepdim=True) / 127
-    assert ((read.view_as(weights) - weights).abs() <= 0.503 * steps).all()
-
-
-def test_int8_sums_do_not_overflow(cpu):
-    x, out = torch.full((1, 8192), -3.0), torch.empty(1, 1)
-    run(cpu, "linear", out, x, cpu.pack([torch.full((1, 8192), -127.0)], 1, quantized=True))
-    assert out.item() == pytest.approx(3 * 127 * 8192)
-
-
-@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
-def test_int8_does_not_hide_what_is_not_finite(cpu, damage):
-    weights, x, out = torch.randn(2, 100), torch.randn(2, 100), torch.empty(2, 2)
-    weights[0, 70] = x[0, 3] = damage
-    run(cpu, "linear", out, x, cpu.pack([weights], 1, quantized=True))
-    assert out.isfinite().tolist() == [[False, False], [False, True]]
-
-
-@pytest.mark.parametrize("quantized", [False, True])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(cpu, quantized):
-    matrix = cpu.pack([torch.randn(200, 300).bfloat16()], 1, gated=True, quantized=quantized)
-    x, whole = torch.randn(40, 300), torch.empty(40, 100)
-    run(cpu, "linear", whole, x, matrix)
-    for rows in range(1, 27):
-        _native.set_threads(1 + rows % 5)
-        part = torch.empty(rows, 100)
-        run(cpu, "linear", part, x[-rows:], matrix)
-        assert torch.equal(part, whole[-rows:])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(cpu):
+    matrix = cpu.pack([torch.randn(200, 300).bfloat16()], 1, gated=True)
+    assert_rows_are_independent(cpu, matrix)
 
 
 def test_gate_survives_extreme_inputs(cpu):
@@ -225,17 +167,6 @@ def test_sample(cpu, vocab_size):
         return tokens.float()
 
     compare(cpu, sampled)
-
-
-def make_batch(spans, tables, cache, angles):
-    """spans: the (start, end) positions of each sequence in this step."""
-    positions = torch.cat([torch.arange(*span) for span in spans]).int()
-    starts = [index * tables.shape[1] for index, span in enumerate(spans) for _ in range(*span)]
-    turned = positions[:, None] * angles
-    rotation = torch.cat((turned.cos(), turned.sin()), dim=1)
-    return Batch(
-        positions, positions, torch.tensor(starts).int(), tables.flatten(), rotation, cache
-    )
 
 
 @pytest.mark.parametrize("dtype", [*TYPES, FP8])

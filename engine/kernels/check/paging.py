@@ -112,7 +112,7 @@ def attend(trial: Trial, paged: PagedBatch, window: int | None = None) -> None:
     spread = 2 / (attention.scale * dim**0.5)
     first = trial.random(paged.rows, attention.num_heads * dim) * (spread if latent else 1)
     second = trial.random(paged.rows, columns)
-    second *= spread
+    first, second = trial.exact(first), trial.exact(second * spread)
 
     def compute(kernels: Kernels) -> torch.Tensor:
         batch = paged.batch(kernels)

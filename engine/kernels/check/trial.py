@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...quantization.weight import QuantizedWeight
+from ..arithmetic import Arithmetic
 from ..interface import KernelConfig, Kernels, Matrix
 from ..reference import ReferenceKernels
 
@@ -27,14 +28,24 @@ class Trial:
         quantize: Callable[[torch.Tensor], QuantizedWeight] | None = None,
     ) -> None:
         self.kernels, self.config, self._quantize = kernels, config, quantize
-        self.reference = ReferenceKernels(torch.get_num_threads(), config.device)
+        self.reference = ReferenceKernels(
+            torch.get_num_threads(), config.device, kernels.arithmetic
+        )
+        # The type whose roundings may come between the two results.
+        self._coarsest = kernels.dtype if kernels.arithmetic == Arithmetic() else torch.bfloat16
         self._generator = torch.Generator(config.device).manual_seed(0)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns values with a variance of 1, by default in the type of the activations."""
         values = torch.empty(shape, device=self.config.device)
         values.uniform_(-(3**0.5), 3**0.5, generator=self._generator)
-        return values.to(dtype or self.kernels.dtype)
+        return (
+            values if dtype == torch.float32 else self.exact(values.to(dtype or self.kernels.dtype))
+        )
+
+    def exact(self, values: torch.Tensor) -> torch.Tensor:
+        """Rounds values as the backend's products would."""
+        return values.to(self._coarsest).to(values.dtype)
 
     def random_fp32(self, *shape: int) -> torch.Tensor:
         return self.random(*shape, dtype=torch.float32)
@@ -57,7 +68,7 @@ class Trial:
         self, what: str, actual: torch.Tensor, expected: torch.Tensor, *, fp32: bool = False
     ) -> None:
         """Allows for the order of a sum and, unless the result is `fp32`, for a few roundings."""
-        tolerance = max(0 if fp32 else 6 * torch.finfo(self.kernels.dtype).eps, 1e-4)
+        tolerance = max(0 if fp32 else 6 * torch.finfo(self._coarsest).eps, 1e-4)
         typical = expected.square().mean().sqrt()
         agree(what, actual.float(), expected, tolerance * (expected.abs() + typical))
 

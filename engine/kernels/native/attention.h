@@ -113,8 +113,11 @@ struct AttentionTasks {
 };
 
 // `copy_query(to, row, head)` copies a query. `prepare(segment, used pages)` may replace its pages.
-template <class Element, class CopyQuery, class Prepare>
+template <class Products, class CopyQuery, class Prepare>
 struct Attention {
+  typedef typename Products::Element Element;
+  static constexpr int kTile = Products::kTile;
+
   const PagedAttention& a;
   const AttentionTasks& all;
   int64_t value_dim;
@@ -167,11 +170,11 @@ struct Attention {
     Query queries[kTaskQueries];
     for (int64_t q = 0; q < task.count; ++q) {
       const int64_t row = row_of(task, q), head = head_of(task, q);
-      float* scaled = tiles + q / kQueryTile * kQueryTile * dim + q % kQueryTile;
+      float* placed = tiles + q / kTile * kTile * dim + q % kTile;
       copy_query(plain, row, head);
-      for (int64_t i = 0; i < dim; ++i) scaled[i * kQueryTile] = plain[i] * float(a.scale);
+      Products::place(placed, plain, dim, a.scale);
       const Partial to = task.segment < 0 ? Partial{} : partial(row, head, task.segment);
-      queries[q] = {scaled, all.first_token(a, row), a.batch.positions[row], to};
+      queries[q] = {placed, all.first_token(a, row), a.batch.positions[row], to};
     }
     if (task.segment >= 0) return attend(task, task.segment, queries, next, first_segment(next));
 
@@ -199,9 +202,9 @@ struct Attention {
     Segment<Element> segment{{}, index * kSegment, dim, value_dim, Lookahead(bytes)};
     find_pages(segment.next.pages, next, next_index);
     prepare(segment, find_pages(segment.pages, task, index));
-    for (int64_t q = 0; q < task.count; q += kQueryTile) {
-      with_constant<kQueryTile>(std::min<int64_t>(kQueryTile, task.count - q), [&](auto count) {
-        attend_segment<count()>(queries + q, segment);
+    for (int64_t q = 0; q < task.count; q += kTile) {
+      with_constant<kTile>(std::min<int64_t>(kTile, task.count - q), [&](auto count) {
+        Products::template attend<count()>(queries + q, segment, a.scale);
       });
     }
   }
@@ -224,11 +227,17 @@ void attend_with(const PagedAttention& a, int64_t value_dim, CopyQuery copy_quer
   static std::vector<float> storage;
   all.divide(a);
   float* partials = scratch(storage, all.partials * Partial::size(value_dim));
-  with_cache_type(a.cache, [&](auto* type) {
-    const Attention<std::remove_pointer_t<decltype(type)>, CopyQuery, Prepare> attention{
+  const auto run = [&](auto products) {
+    const Attention<decltype(products), CopyQuery, Prepare> attention{
         a, all, value_dim, partials, copy_query, prepare};
     parallel(all.tasks.size(), [&](int64_t task, int) { attention.run(task); });
     parallel(all.split_rows.size(), [&](int64_t i, int) { attention.merge(all.split_rows[i]); });
+  };
+#if LANES == 16
+  if (a.row_type == Type::bfloat16) return run(BFloatAttention{});
+#endif
+  with_type_or_fp8(a.cache.type, [&](auto* type) {
+    run(FloatAttention<std::remove_pointer_t<decltype(type)>>{});
   });
 }
 

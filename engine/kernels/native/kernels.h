@@ -13,10 +13,12 @@ namespace {
 #include "vector.h"
 #include "panels.h"
 #include "tile.h"
+#include "quantized.h"
 #include "matmul.h"
 #include "rows.h"
 #include "experts.h"
 #include "segment.h"
+#include "segment_bf16.h"
 #include "attention.h"
 #include "latent.h"
 #include "recurrent.h"
@@ -39,7 +41,6 @@ const InstructionSet kernels = {
     NAME_OF(ISA),
     LANES,
     {
-        OPERATION(Pack, pack),
         OPERATION(Embed, embed),
         OPERATION(RmsNorm, rms_norm),
         OPERATION(Linear, linear),

@@ -24,7 +24,7 @@ void linear_by_head(const LinearByHead& a) {
 
 void store_latent(const StoreLatent& a) {
   const int64_t dim = a.cache.head_dim, rotary = dim - a.rank;
-  with_cache_type(a.cache, [&](auto* type) {
+  with_type_or_fp8(a.cache.type, [&](auto* type) {
     using Element = std::remove_pointer_t<decltype(type)>;
     for_rows(a.batch.rows, [&](int64_t row) {
       const float* rotation = a.rotation + row * rotary;

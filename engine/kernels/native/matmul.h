@@ -1,6 +1,9 @@
 // Products of fp32 rows with packed weights: a task is a block of rows times one panel.
 
 constexpr int64_t kBlockBytes = LANES == 16 ? 512 << 10 : 256 << 10;  // half of a typical L2
+// Threads that share a block each gather it. With smaller ones, a prompt's blocks go round.
+constexpr int64_t kMostBlockRows = 256;
+constexpr int64_t kAheadBytes = 512;  // how far ahead in each plane weights are prefetched
 
 // Rows [first, first + rows) of a product, which share one expert's weights and fit in L2.
 struct Block {
@@ -10,29 +13,66 @@ struct Block {
   int64_t tile_start(int64_t tile) const { return rows * tile / tiles(); }
 };
 
+// Calls function with a null pointer to the class that multiplies this matrix's tiles.
+template <class Function>
+void with_tile(const Matrix& matrix, Function function) {
+  const auto integers = [&](auto row) {
+    const auto of = [&](auto* tile, Type code) { matrix.type == code ? function(tile) : void(); };
+    of(static_cast<QuantizedTile<IntegerTurn<Type::int8, decltype(row)>>*>(nullptr), Type::int8);
+    of(static_cast<QuantizedTile<IntegerTurn<Type::int4, decltype(row)>>*>(nullptr), Type::int4);
+    of(static_cast<QuantizedTile<IntegerTurn<Type::float4, decltype(row)>>*>(nullptr), Type::float4);
+  };
+  if (matrix.row_type == Type::int16) return integers(int16_t{});
+#if LANES > 4
+  if (matrix.row_type == Type::int8) return integers(int8_t{});
+#endif
+#if LANES == 16
+  if (matrix.row_type == Type::bfloat16) {
+    if (matrix.scales) return function(static_cast<QuantizedTile<Float8PairTurn>*>(nullptr));
+    return function(static_cast<PlainTile<BFloatPair>*>(nullptr));
+  }
+#endif
+  if (matrix.scales) return function(static_cast<QuantizedTile<Float8Turn>*>(nullptr));
+  with_type(matrix.type, [&](auto* type) {
+    function(static_cast<PlainTile<std::remove_pointer_t<decltype(type)>>*>(nullptr));
+  });
+}
+
 void add_blocks(std::vector<Block>& blocks, const Matrix& matrix, Block all) {
-  const int64_t fit = kBlockBytes / (4 * depth(matrix)) / kTileRows * kTileRows;
-  const int64_t count = divide_up(all.rows, std::max<int64_t>(fit, 8 * kTileRows));
+  const int64_t fit = kBlockBytes / (matrix.columns * bits_of(matrix.row_type) / 8);
+  const int64_t count = divide_up(all.rows, std::clamp<int64_t>(fit, 8 * kTileRows, kMostBlockRows));
   for (int64_t index = 0; index < count; ++index) {
     const int64_t start = all.rows * index / count, end = all.rows * (index + 1) / count;
     blocks.push_back({all.expert, all.first + start, end - start});
   }
 }
 
-// Copies a block's rows into the layout that multiply_tile reads. For int8, their units follow.
-void gather_block(float* to, const Linear& a, const Block& block, const int32_t* sources) {
-  const int64_t inputs = a.matrix.inputs, lines = depth(a.matrix);
+// Returns a quantized matrix's row of inputs in the order of its columns, padded with zeros.
+const float* by_column(const float* from, const Matrix& matrix, int64_t depth, int64_t expert) {
+  if (!matrix.order && matrix.inputs == depth) return from;
+  static thread_local std::vector<float> storage;
+  float* to = scratch(storage, depth);
+  if (matrix.order) {
+    const int32_t* order = matrix.order + expert * matrix.columns;
+    for (int64_t i = 0; i < matrix.columns; ++i) to[i] = order[i] < 0 ? 0 : from[order[i]];
+  } else {
+    std::copy_n(from, matrix.columns, to);
+  }
+  std::fill(to + matrix.columns, to + depth, 0);
+  return to;
+}
+
+// Copies a block's rows, a tile after another, into the type and layout that `Tile` reads.
+template <class Tile>
+void gather_block(float* to, const Linear& a, const Geometry& geometry, const Block& block,
+                  const int32_t* sources) {
   for (int64_t tile = 0; tile < block.tiles(); ++tile) {
     const int64_t start = block.tile_start(tile), rows = block.tile_start(tile + 1) - start;
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t index = block.first + start + row;
-      const float* from = a.x + (sources ? sources[index] : index) * inputs;
-      float* place = to + start * lines + row * kDepth;
-      if (a.matrix.type == Type::int8) {
-        to[block.rows * lines + start + row] = quantize_row(place, rows, from, inputs);
-      } else {
-        gather_row(place, rows, from, inputs);
-      }
+      const float* from = a.x + (sources ? sources[index] : index) * a.matrix.inputs;
+      if (a.matrix.scales) from = by_column(from, a.matrix, geometry.depth, block.expert);
+      Tile::gather(to + start * Tile::row_floats(geometry), row, rows, from, a.matrix, geometry);
     }
   }
 }
@@ -54,7 +94,7 @@ void finish_tile(const Linear& a, Floats (*sums)[2], int64_t expert, int64_t fir
   const int64_t outputs = a.matrix.outputs;
   const float* biases = a.bias ? a.bias + expert * outputs * (1 + a.matrix.gated()) : nullptr;
   for (int half = 0; half < (a.matrix.gated() ? 1 : 2); ++half) {
-    const int64_t column = panel * panel_outputs(a.matrix) + half * kLanes, left = outputs - column;
+    const int64_t column = (a.matrix.gated() ? panel : 2 * panel + half) * kLanes, left = outputs - column;
     const Floats bias = biases ? load_up_to(biases + column, left) : Floats{};
     const Floats up_bias =
         biases && a.matrix.gated() ? load_up_to(biases + outputs + column, left) : Floats{};
@@ -69,27 +109,23 @@ void finish_tile(const Linear& a, Floats (*sums)[2], int64_t expert, int64_t fir
   }
 }
 
-template <class Weight>
-void multiply_panel(const Linear& a, const float* x, const Block& block, int64_t index) {
-  const Panel<Weight> panel(a.matrix, block.expert, index);
-  const char* weights = reinterpret_cast<const char*>(panel.start);
-  const int64_t turn = kDealt * kPanel * sizeof(Weight), bytes = panel.lines / kDepth * turn;
-  const int64_t tiles = block.tiles();
+template <class Tile>
+void multiply_panel(const Linear& a, const Geometry& geometry, const float* x, const Block& block,
+                    int64_t index) {
+  const Panel panel(a.matrix, geometry, block.expert, index);
+  const int64_t turn = geometry.turn_bytes, bytes = geometry.panel_bytes();
+  const int64_t tiles = block.tiles(), row_floats = Tile::row_floats(geometry);
   for (int64_t tile = 0, start = 0; tile < tiles; ++tile) {
     const int64_t rows = block.tile_start(tile + 1) - start;
     // One tile streams its weights. Several read them from cache, and each fetches a share of the
     // next panel meanwhile.
-    const Prefetch ahead = tiles == 1 ? Prefetch{weights + 512, turn}
-                                      : Prefetch{weights + bytes + bytes * tile / tiles,
+    const Prefetch ahead = tiles == 1 ? Prefetch{panel.start + kAheadBytes, turn}
+                                      : Prefetch{panel.start + bytes + bytes * tile / tiles,
                                                  divide_up(turn, tiles)};
     Floats sums[kTileRows][2];
     with_constant<kTileRows>(rows, [&](auto count) {
-      multiply_tile<count()>(sums, x + start * panel.lines, panel, ahead);
+      Tile::template multiply<count()>(sums, x + start * row_floats, panel, ahead);
     });
-    if constexpr (std::is_same_v<Weight, Pair>) {
-      const float* units = x + block.rows * panel.lines + start;
-      for (int64_t row = 0; row < rows; ++row) sums[row][0] *= units[row], sums[row][1] *= units[row];
-    }
     finish_tile(a, sums, block.expert, block.first + start, rows, index);
     start += rows;
   }
@@ -97,22 +133,23 @@ void multiply_panel(const Linear& a, const float* x, const Block& block, int64_t
 
 // Output row r reads row sources[r] of x, or row r if there are no sources.
 void multiply(const Linear& a, const std::vector<Block>& blocks, const int32_t* sources) {
-  const int64_t panel_count = panels(a.matrix);
+  const Geometry geometry(a.matrix);
   struct Gathered {
     const Block* block;
     float* rows;
   } gathered[kMaxThreads] = {};
-  // A thread's tasks are adjacent, so it gathers a block once for many panels.
-  parallel(blocks.size() * panel_count, [&](int64_t task, int thread) {
-    const Block& block = blocks[task / panel_count];
-    Gathered& own = gathered[thread];
-    if (own.block != &block) {
-      static thread_local std::vector<float> storage;
-      own = {&block, scratch(storage, block.rows * (depth(a.matrix) + 1))};
-      gather_block(own.rows, a, block, sources);
-    }
-    with_weight_type(a.matrix, [&](auto* type) {
-      multiply_panel<std::remove_pointer_t<decltype(type)>>(a, own.rows, block, task % panel_count);
+  with_tile(a.matrix, [&](auto* type) {
+    using Tile = std::remove_pointer_t<decltype(type)>;
+    // A thread's tasks are adjacent, so it gathers a block once for many panels.
+    parallel(blocks.size() * geometry.panels, [&](int64_t task, int thread) {
+      const Block& block = blocks[task / geometry.panels];
+      Gathered& own = gathered[thread];
+      if (own.block != &block) {
+        static thread_local std::vector<float> storage;
+        own = {&block, scratch(storage, block.rows * Tile::row_floats(geometry))};
+        gather_block<Tile>(own.rows, a, geometry, block, sources);
+      }
+      multiply_panel<Tile>(a, geometry, own.rows, block, task % geometry.panels);
     });
   });
 }

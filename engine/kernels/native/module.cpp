@@ -38,6 +38,21 @@ const std::vector<const InstructionSet*>& sets() {
   return usable;
 }
 
+// The optional instructions that this processor has, by Linux's names, and "amd" if it is AMD's.
+std::vector<const char*> usable_features() {
+  std::vector<const char*> names;
+#if defined(__x86_64__)
+  unsigned eax = 0, ebx, ecx = 0, edx;
+  if (__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 11 & 1) names.push_back("avx512_vnni");
+  if (eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx)) {
+    if (eax >> 4 & 1) names.push_back("avx_vnni");
+    if (eax >> 5 & 1) names.push_back("avx512_bf16");
+  }
+  if (__builtin_cpu_is("amd")) names.push_back("amd");
+#endif
+  return names;
+}
+
 // Runs `action` alone and without the GIL. It returns an error message, or an empty one.
 template <class Action>
 PyObject* exclusively(Action action) {
@@ -118,6 +133,11 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
   });
 }
 
+PyObject* features(PyObject*, PyObject*) {
+  const auto names = usable_features();
+  return list_of(names.size(), [&](size_t index) { return PyUnicode_FromString(names[index]); });
+}
+
 PyObject* operations(PyObject*, PyObject*) {
   return list_of(kOperations, [](size_t index) {
     return PyUnicode_FromString(portable::kernels.operations[index].name);
@@ -130,6 +150,7 @@ PyMethodDef methods[] = {
     {"share_cores", share, METH_VARARGS, nullptr},
     {"running_threads", running_now, METH_NOARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"features", features, METH_NOARGS, nullptr},
     {"operations", operations, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

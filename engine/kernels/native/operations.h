@@ -8,6 +8,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
+#include <numeric>
 #include <tuple>
 #include <type_traits>
 #include <vector>
@@ -18,20 +20,27 @@ namespace warmturn {
 
 constexpr int kPageTokens = 16;
 
-enum class Type : int64_t { float32, float16, bfloat16, float8, int8 };
+enum class Type : int64_t { float32, float16, bfloat16, float8, int16, int8, int4, float4 };
 
 // The activations that ../../spec/sublayers.py describes.
 enum class Gate : int64_t { none, silu, gelu_tanh, clamped_swiglu, relu2 };
 
 enum class Factor : int64_t { plain, sigmoid, silu, gelu_tanh };
 
-// `outputs` by `inputs` weights, packed in panels as panels.h describes.
+// `outputs` by `inputs` weights, packed as ../panels.py describes.
 struct Matrix {
-  char* data;
+  const char* data;
   Type type;
+  Type row_type;  // what a product rounds its rows to: see ../arithmetic.py
   int64_t outputs, inputs;
-  Gate gate;      // if `gated`, an output comes from two rows of weights
-  int64_t bytes;  // the distance to the next expert's matrix
+  Gate gate;  // if `gated`, an output comes from two rows of weights
+  // Of quantized weights: see `QuantizedWeight` in ../../quantization/weight.py.
+  int64_t columns, group;
+  const char* scales;
+  Type scale_type;
+  const uint8_t* zeros;
+  const float* row_scales;
+  const int32_t* order;
 
   bool gated() const { return gate != Gate::none && gate != Gate::relu2; }
 };
@@ -59,12 +68,6 @@ struct States {
   int64_t state, keys, updates, decays, inputs;  // where each starts in a block
   int64_t block_pages;
   const int32_t *pages, *own, *previous;
-};
-
-struct Pack {
-  Matrix matrix;
-  const char *weights, *up_weights;  // row-major; the second only if gated
-  Type source;                       // theirs, which is also the matrix's unless that is int8
 };
 
 struct Embed {
@@ -143,6 +146,7 @@ struct PagedAttention {
   double scale;
   int64_t window;  // 0 is none
   const float* sinks;
+  Type row_type;  // bfloat16 needs AVX-512 BF16, an fp16 cache and an even head_dim
   Cache cache;
   Batch batch;
 };
@@ -237,7 +241,7 @@ struct Operation {
   void (*run)(const void* arguments);
 };
 
-constexpr int kOperations = 21;
+constexpr int kOperations = 20;
 
 struct InstructionSet {
   const char* name;

@@ -1,130 +1,105 @@
-// How weights are packed.
-//
-// A panel is two vectors of outputs wide, and has a line for each input. A gated panel holds one
-// vector of gate rows and the matching up rows. A bf16 line interleaves its two vectors, which then
-// widen with one shift and one mask.
-//
-// A core reads several runs of memory at once much faster than one. So the lines are dealt, a few at
-// a time, to kPlanes planes, and a product that goes from panel to panel reads that many runs.
-//
-// In an int8 matrix a line holds a pair of inputs. Each output has a bf16 scale for each group of
-// inputs. The scales follow the planes, a line for each group of each panel.
+// Finds weights in a packed matrix, whose layout ../panels.py describes and writes.
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kDepth = std::max(kLanes, 8);  // a panel's lines are padded to a multiple of this
-constexpr int kPlanes = 4, kDealt = kDepth / kPlanes;
-constexpr int kGroup = 64, kGroupLines = kGroup / 2;
+constexpr int kPlanes = 4;
+constexpr int kDepth = std::max(kLanes, 8);  // the lines of a round, unless it is quantized
+constexpr int kDealt = kDepth / kPlanes;
+constexpr int kTurn = 16, kRound = kPlanes * kTurn;  // their columns, if it is quantized
 
-int64_t panel_outputs(const Matrix& matrix) { return matrix.gated() ? kLanes : kPanel; }
-int64_t panels(const Matrix& matrix) { return divide_up(matrix.outputs, panel_outputs(matrix)); }
-// The lines of a panel.
-int64_t depth(const Matrix& matrix) {
-  return matrix.type == Type::int8 ? round_up(matrix.inputs, kGroup) / 2
-                                   : round_up(matrix.inputs, kDepth);
+// Twice each e2m1 value, plus kFloat4Zero.
+constexpr int kFloat4Zero = 12;
+constexpr uint8_t kFloat4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+constexpr int bits_of(Type type) {
+  if (type == Type::float32) return 32;
+  if (type == Type::int4 || type == Type::float4) return 4;
+  return type == Type::int8 || type == Type::float8 ? 8 : 16;
 }
 
-template <class Weight>
-constexpr int place_in_line(int column) {
-  return std::is_same_v<Weight, BFloat> ? column % kLanes * 2 + column / kLanes : column;
-}
+// The sizes that all of a matrix's panels have.
+struct Geometry {
+  int64_t panel_outputs, panels;
+  int64_t line_inputs, turn_inputs;
+  int64_t depth;  // the columns, with their padding
+  int64_t turn_bytes, plane_bytes;
+  int64_t groups = 0;
+  int64_t span = 0;  // this many columns are summed before a scale is applied
 
-template <class Weight>
+  explicit Geometry(const Matrix& matrix) {
+    panel_outputs = matrix.gated() ? kLanes : kPanel;
+    panels = divide_up(matrix.outputs, panel_outputs);
+    line_inputs = matrix.row_type == Type::float32 ? 1 : matrix.row_type == Type::bfloat16 ? 2 : 4;
+    turn_inputs = matrix.scales ? kTurn : kDealt * line_inputs;
+    depth = round_up(matrix.columns, kPlanes * turn_inputs);
+    turn_bytes = turn_inputs * kPanel * bits_of(matrix.type) / 8;
+    plane_bytes = panels * panel_bytes();
+    if (matrix.scales) groups = divide_up(depth, matrix.group), span = std::gcd(matrix.group, kRound);
+  }
+
+  int64_t panel_bytes() const { return depth / (kPlanes * turn_inputs) * turn_bytes; }  // in a plane
+};
+
 struct Panel {
-  Weight* start;  // in the first plane
-  BFloat* scales;
-  int64_t lines, plane;
+  const Matrix& matrix;
+  const Geometry& geometry;
+  const char *start, *scales;  // the first is in the first plane
+  const uint8_t* zeros;
+  const float* row_scales;
 
-  Panel(const Matrix& matrix, int64_t expert, int64_t index)
-      : lines(depth(matrix)), plane(panels(matrix) * lines / kPlanes * kPanel) {
-    Weight* data = reinterpret_cast<Weight*>(matrix.data + expert * matrix.bytes);
-    start = data + index * lines / kPlanes * kPanel;
-    scales = reinterpret_cast<BFloat*>(data + kPlanes * plane);
-    if (matrix.type == Type::int8) scales += index * lines / kGroupLines * kPanel;
+  Panel(const Matrix& matrix, const Geometry& geometry, int64_t expert, int64_t index)
+      : matrix(matrix), geometry(geometry) {
+    const int64_t first = (expert * geometry.panels + index) * kPanel;
+    start = matrix.data + expert * kPlanes * geometry.plane_bytes + index * geometry.panel_bytes();
+    scales = matrix.scales + first * geometry.groups * bits_of(matrix.scale_type) / 8;
+    zeros = matrix.zeros ? matrix.zeros + first * geometry.groups : nullptr;
+    row_scales = matrix.row_scales ? matrix.row_scales + first : nullptr;
   }
 
-  Weight& at(uint64_t line, int column) const {
-    const int64_t in_plane = line / kDepth * kDealt + line % kDealt;
-    return start[line / kDealt % kPlanes * plane + in_plane * kPanel + place_in_line<Weight>(column)];
+  // Returns one weight. `place` is its output's among the panel's.
+  float at(int64_t column, int place) const {
+    const int64_t turn = column / geometry.turn_inputs, width = geometry.line_inputs;
+    const int64_t line = column % geometry.turn_inputs / width;
+    const char* data = start + turn % kPlanes * geometry.plane_bytes + turn / kPlanes * geometry.turn_bytes;
+    int64_t in_line = column % width;
+    if (matrix.row_type == Type::int16) in_line = in_line % 2 * 2 + in_line / 2;
+    const bool interleaved = matrix.type == Type::bfloat16 && width == 1;
+    const int64_t lane = interleaved ? place % kLanes * 2 + place / kLanes : place;
+    float value = 0;
+    with_type_or_fp8(matrix.type, [&](auto* type) {
+      const int64_t index = (line * kPanel + lane) * width + in_line;
+      value = widen(read<std::remove_pointer_t<decltype(type)>>(data + index * sizeof *type));
+    });
+    if (!matrix.scales) return value;
+
+    const int64_t group = column / matrix.group * kPanel + place;
+    if (matrix.type == Type::int8) {
+      value = uint8_t(data[(line * kPanel + place) * width + in_line]);
+    } else if (matrix.type != Type::float8) {
+      const int code = data[(line * kLanes + place % kLanes) * width + in_line] >> place / kLanes * 4 & 15;
+      value = matrix.type == Type::float4 ? kFloat4Codes[code] : code;
+    }
+    value -= zeros ? zeros[group] : default_zero(matrix);
+    with_type_or_fp8(matrix.scale_type, [&](auto* type) {
+      value *= widen(read<std::remove_pointer_t<decltype(type)>>(scales + group * sizeof *type));
+    });
+    return row_scales ? value * row_scales[place] : value;
   }
-  BFloat& scale(int64_t group, int column) const {
-    return scales[group * kPanel + place_in_line<BFloat>(column)];
+
+  static int default_zero(const Matrix& matrix) {
+    if (matrix.type == Type::float4) return kFloat4Zero;
+    return matrix.type == Type::float8 ? 0 : 1 << (bits_of(matrix.type) - 1);
   }
 };
 
-template <class Function>
-void with_weight_type(const Matrix& matrix, Function function) {
-  if (matrix.type == Type::int8) function(static_cast<Pair*>(nullptr));
-  with_type(matrix.type, function);
-}
-
-// Calls place(column, row of weights, first input, end) for all of a panel, a cached part at a time.
-template <class Source, class Place>
-void for_parts(const Pack& a, int64_t panel, Place place) {
-  const Matrix& matrix = a.matrix;
-  for (int64_t start = 0; start < matrix.inputs; start += kGroup) {
-    for (int column = 0; column < kPanel; ++column) {
-      const int64_t output = panel * panel_outputs(matrix) + column % panel_outputs(matrix);
-      if (output >= matrix.outputs) continue;
-      const char* source = matrix.gated() && column >= kLanes ? a.up_weights : a.weights;
-      place(column, reinterpret_cast<const Source*>(source) + output * matrix.inputs, start,
-            std::min(matrix.inputs, start + kGroup));
-    }
-  }
-}
-
-template <class Source>
-void quantize_group(const Panel<Pair>& to, int column, const Source* row, int64_t start, int64_t end) {
-  Source padded[kGroup] = {};
-  std::copy(row + start, row + end, padded);
-  float values[kGroup];
-  for (int i = 0; i < kGroup; i += kLanes) store(values + i, load(padded + i));
-  BFloat& stored = to.scale(start / kGroup, column);
-  narrow(&stored, largest_magnitude(values, kGroup) / 127);
-  const float scale = widen(stored);
-  if (!(scale > 0)) return;
-  int8_t bytes[kGroup];
-  for (int i = 0; i < kGroup; i += kLanes) {
-    const Floats ratios = larger(splat(-127.0f), -larger(splat(-127.0f), -load(values + i) / scale));
-    const Ints whole = nearest(ratios);
-    for (int lane = 0; lane < kLanes; ++lane) bytes[i + lane] = int8_t(whole[lane]);
-  }
-  for (int i = 0; i < kGroup; i += 2) to.at((start + i) / 2, column) = {{bytes[i], bytes[i + 1]}};
-}
-
-// The target must be zeroed: padding is not written.
-void pack(const Pack& a) {
-  with_type(a.source, [&](auto* type) {
-    using Source = std::remove_pointer_t<decltype(type)>;
-    parallel(panels(a.matrix), [&](int64_t index, int) {
-      if (a.matrix.type == Type::int8) {
-        const Panel<Pair> to(a.matrix, 0, index);
-        for_parts<Source>(a, index, [&](auto... part) { quantize_group(to, part...); });
-        return;
-      }
-      const Panel<Source> to(a.matrix, 0, index);
-      for_parts<Source>(a, index, [&](int column, const Source* row, int64_t start, int64_t end) {
-        for (int64_t input = start; input < end; ++input) to.at(input, column) = row[input];
-      });
-    });
-  });
-}
-
 // Reads rows back out of the packed matrix, so that tied embeddings are stored once.
 void embed(const Embed& a) {
-  with_weight_type(a.matrix, [&](auto* type) {
-    using Weight = std::remove_pointer_t<decltype(type)>;
-    for_rows(a.rows, [&](int64_t row) {
-      const Panel<Weight> from(a.matrix, 0, a.ids[row] / kPanel);
-      const int column = a.ids[row] % kPanel;
-      for (int64_t i = 0; i < a.matrix.inputs; ++i) {
-        float value;
-        if constexpr (std::is_same_v<Weight, Pair>) {
-          value = from.at(i / 2, column).values[i % 2] * widen(from.scale(i / kGroup, column));
-        } else {
-          value = widen(from.at(i, column));
-        }
-        a.out[row * a.matrix.inputs + i] = value * float(a.scale);
-      }
-    });
+  const Geometry geometry(a.matrix);
+  for_rows(a.rows, [&](int64_t row) {
+    const Panel from(a.matrix, geometry, 0, a.ids[row] / kPanel);
+    for (int64_t column = 0; column < a.matrix.columns; ++column) {
+      const int64_t input = a.matrix.order ? a.matrix.order[column] : column;
+      if (input < 0) continue;
+      a.out[row * a.matrix.inputs + input] = from.at(column, a.ids[row] % kPanel) * float(a.scale);
+    }
   });
 }

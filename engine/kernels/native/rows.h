@@ -97,7 +97,7 @@ INLINE Element* head_in_page(const Cache& cache, int64_t page, int64_t head) {
 
 void rope_and_cache(const RopeAndCache& a) {
   const int64_t dim = a.cache.head_dim, kv_heads = a.kv_heads;
-  with_cache_type(a.cache, [&](auto* type) {
+  with_type_or_fp8(a.cache.type, [&](auto* type) {
     using Element = std::remove_pointer_t<decltype(type)>;
     for_rows(a.batch.rows, [&](int64_t row) {
       float* heads = a.qkv + row * (a.heads + 2 * kv_heads) * dim;

@@ -5,7 +5,7 @@
 
 constexpr int kSegmentPages = 16;
 constexpr int kSegment = kSegmentPages * kPageTokens;
-constexpr int kQueryTile = 6;
+constexpr int kQueryTile = 6;  // in fp32
 
 // As many vectors of sums for each query as fit the registers.
 constexpr int tile_vectors(int queries) { return LANES == 16 || queries <= 3 ? 4 : 2; }
@@ -86,26 +86,28 @@ struct Span {
 };
 
 struct Query {
-  const float* scaled;  // those of a tile are interleaved
+  const float* placed;  // those of a tile are interleaved
   int64_t first, position;  // of the tokens that it sees
   Partial out;
 };
 
-// sums[q][v] += scalar(q) * vector(v). The shorter side stays in registers.
+// sums[q][v] += scalar(q) * vector(v), where a scalar is any four bytes.
+// The shorter side stays in registers.
 template <int Queries, int Vectors, class Scalar, class Vector>
 INLINE void add_products(Floats (&sums)[Queries][Vectors], Scalar scalar, Vector vector) {
+  using Operand = decltype(vector(0));
   if constexpr (Queries < Vectors) {
-    Floats held[Queries];
-    UNROLL for (int q = 0; q < Queries; ++q) held[q] = splat(scalar(q));
+    Operand held[Queries];
+    UNROLL for (int q = 0; q < Queries; ++q) held[q] = broadcast<Operand>(scalar(q));
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats next = vector(v);
+      const Operand next = vector(v);
       UNROLL for (int q = 0; q < Queries; ++q) accumulate(sums[q][v], held[q], next);
     }
   } else {
-    Floats held[Vectors];
+    Operand held[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
     UNROLL for (int q = 0; q < Queries; ++q) {
-      const Floats next = splat(scalar(q));
+      const Operand next = broadcast<Operand>(scalar(q));
       UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[q][v], next, held[v]);
     }
   }
@@ -136,17 +138,23 @@ INLINE void score(float (*scores)[kSegment], const float* queries, Segment<Eleme
   }
 }
 
-// Turns scores into weights. Those outside `visible` are of unseen tokens or of stale bytes.
-INLINE void weigh(float* scores, const Partial& out, Span visible, Span keys) {
+// Masks the scores outside `visible`, of unseen tokens or of stale bytes. Returns the largest left.
+INLINE float mask(float* scores, Span visible, Span keys) {
   const int64_t end = round_up(keys.end, 4 * kLanes);
   std::fill(scores + keys.start, scores + std::clamp(visible.start, keys.start, end), -INFINITY);
   std::fill(scores + std::clamp(visible.end, keys.start, end), scores + end, -INFINITY);
-  Floats even = splat(-INFINITY), odd = even, total{};
+  Floats even = splat(-INFINITY), odd = even;
   for (int64_t i = keys.start; i < end; i += 2 * kLanes) {
     even = larger(even, load(scores + i)), odd = larger(odd, load(scores + i + kLanes));
   }
-  const float peak = out.peak() = largest(larger(even, odd));
-  for (int64_t i = keys.start; i < end; i += 4 * kLanes) {
+  return largest(larger(even, odd));
+}
+
+// Turns scores into weights.
+INLINE void weigh(float* scores, const Partial& out, Span visible, Span keys) {
+  const float peak = out.peak() = mask(scores, visible, keys);
+  Floats total{};
+  for (int64_t i = keys.start; i < keys.end; i += 4 * kLanes) {
     Floats weights[4];
     UNROLL for (int v = 0; v < 4; ++v) weights[v] = load(scores + i + v * kLanes) - peak;
     exponentiate(weights);
@@ -179,26 +187,46 @@ INLINE void add_values(const float (*weights)[kSegment], const Query* queries,
   }
 }
 
-// Writes each query's `out`. That of a query which sees nothing of the segment means nothing.
-template <int Queries, class Element>
-__attribute__((noinline)) void attend_segment(const Query* queries, Segment<Element>& segment) {
-  Span visible[Queries], keys{kSegment, 0};
+// Sets what each query sees of a segment, and returns what any does.
+template <int Queries>
+INLINE Span find_visible(Span (&visible)[Queries], const Query* queries, int64_t start) {
+  Span keys{kSegment, 0};
   for (int q = 0; q < Queries; ++q) {
-    visible[q] = {std::clamp<int64_t>(queries[q].first - segment.start, 0, kSegment),
-                  std::clamp<int64_t>(queries[q].position + 1 - segment.start, 0, kSegment)};
+    visible[q] = {std::clamp<int64_t>(queries[q].first - start, 0, kSegment),
+                  std::clamp<int64_t>(queries[q].position + 1 - start, 0, kSegment)};
     keys = {std::min(keys.start, visible[q].start), std::max(keys.end, visible[q].end)};
   }
-  if (keys.start >= keys.end) return;
-  alignas(64) float scores[Queries][kSegment];
-  const Span scored{keys.start / (4 * kLanes) * (4 * kLanes), keys.end};
-  score<Queries>(scores, queries[0].scaled, segment, scored);
-  for (int q = 0; q < Queries; ++q) weigh(scores[q], queries[q].out, visible[q], scored);
-  constexpr int kVectors = tile_vectors(Queries);
-  int64_t column = 0;
-  for (; column + kVectors * kLanes <= segment.value_dim; column += kVectors * kLanes) {
-    add_values<Queries, kVectors>(scores, queries, segment, keys, column);
-  }
-  for (; column < segment.value_dim; column += kLanes) {
-    add_values<Queries, 1>(scores, queries, segment, keys, column);
-  }
+  return keys;
 }
+
+// Attention with fp32 products, over a cache of any type.
+template <class CacheElement>
+struct FloatAttention {
+  typedef CacheElement Element;
+  static constexpr int kTile = kQueryTile;
+
+  // Copies a query to its place in a tile.
+  static void place(float* to, const float* query, int64_t dim, float scale) {
+    for (int64_t i = 0; i < dim; ++i) to[i * kTile] = query[i] * scale;
+  }
+
+  // Writes each query's `out`. That of a query which sees nothing of the segment means nothing.
+  template <int Queries>
+  __attribute__((noinline)) static void attend(const Query* queries, Segment<Element>& segment, float) {
+    Span visible[Queries];
+    const Span keys = find_visible(visible, queries, segment.start);
+    if (keys.start >= keys.end) return;
+    alignas(64) float scores[Queries][kSegment];
+    const Span scored{keys.start / (4 * kLanes) * (4 * kLanes), keys.end};
+    score<Queries>(scores, queries[0].placed, segment, scored);
+    for (int q = 0; q < Queries; ++q) weigh(scores[q], queries[q].out, visible[q], scored);
+    constexpr int kVectors = tile_vectors(Queries);
+    int64_t column = 0;
+    for (; column + kVectors * kLanes <= segment.value_dim; column += kVectors * kLanes) {
+      add_values<Queries, kVectors>(scores, queries, segment, keys, column);
+    }
+    for (; column < segment.value_dim; column += kLanes) {
+      add_values<Queries, 1>(scores, queries, segment, keys, column);
+    }
+  }
+};

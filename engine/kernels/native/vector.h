@@ -10,8 +10,8 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
-struct Byte { uint8_t bits; };  // e4m3: only for KV
-struct Pair { int8_t values[2]; };  // the int8 weights of two adjacent inputs
+struct Byte { uint8_t bits; };  // e4m3
+struct BFloatPair { BFloat values[2]; };
 
 template <class To, class From>
 INLINE To bits_as(From from) {
@@ -33,8 +33,14 @@ INLINE Floats select(Ints mask, Floats yes, Floats no) {
 }
 
 INLINE Words load_16_bits(const void* address) {
+#if LANES == 16
+  return Words(_mm512_cvtepu16_epi32(read<__m256i>(address)));
+#elif LANES == 8
+  return Words(_mm256_cvtepu16_epi32(read<__m128i>(address)));
+#else
   typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
   return __builtin_convertvector(read<Shorts>(address), Words);
+#endif
 }
 
 #if LANES == 16
@@ -65,12 +71,17 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 INLINE Floats larger(Floats a, Floats b) { return select(a > b, a, b); }
 INLINE float largest(Floats x) { return std::max(std::max(x[0], x[1]), std::max(x[2], x[3])); }
+#if defined(__aarch64__)
+INLINE Floats load(const Half* address) { return vcvt_f32_f16(read<float16x4_t>(address)); }
+#else
 // Multiplying by 2^112 moves the exponent to fp32's bias, and normalises subnormals on the way.
 INLINE Floats load(const Half* address) {
   const Words half = load_16_bits(address);
   const Floats magnitude = Floats((half & 0x7fff) << 13) * 0x1p112f;
-  return Floats(Words(magnitude) | (half & 0x8000) << 16);
+  const Words not_finite = Words((half & 0x7c00) == 0x7c00) & 0x7f800000;
+  return Floats(Words(magnitude) | not_finite | (half & 0x8000) << 16);
 }
+#endif
 #endif
 
 INLINE Floats load(const float* address) { return read<Floats>(address); }
@@ -92,7 +103,13 @@ INLINE Floats load(const Byte* address) {
   return load(reinterpret_cast<const Half*>(&halves)) * 256.0f;
 }
 
-// `accumulate` is sum += a * b. Lanes of Ints are pairs of 16-bit integers, whose products are added.
+// A vector's lanes as pairs of bf16 or of int16, or as four bytes.
+struct BFloatPairs { Ints bits; };
+struct ShortPairs { Ints bits; };
+struct ByteQuads { Ints bits; };
+
+// `accumulate` is sum += a * b, where the products within a lane are added. Of ByteQuads, a's are
+// signed and b's unsigned. They need VNNI, and BFloatPairs need AVX-512 BF16: the caller checks.
 // A tile's sums fill the registers, and only assembly keeps the compiler from moving and spilling them.
 #if LANES > 4
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
@@ -100,28 +117,106 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
   sum = own;
 }
-INLINE void accumulate(Ints& sum, Ints a, Ints b) {
+INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
   Ints own = sum, products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(own), "=&v"(products) : "v"(a), "v"(b));
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(own), "=&v"(products)
+      : "v"(a.bits), "v"(b.bits));
+  sum = own;
+}
+INLINE void accumulate(Ints& sum, ByteQuads a, ByteQuads b) {
+  Ints own = sum;
+#if LANES == 16
+  asm("vpdpbusd %1, %2, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
+#else
+  asm("%{vex%} vpdpbusd %1, %2, %0" : "+x"(own) : "x"(a.bits), "x"(b.bits));
+#endif
   sum = own;
 }
 #else
 INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = multiply_add(a, b, sum); }
-INLINE void accumulate(Ints& sum, Ints a, Ints b) {
-  sum += (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
+#if defined(__aarch64__)
+  const int16x8_t x = int16x8_t(a.bits), y = int16x8_t(b.bits);
+  sum += Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+  const auto low = [](Ints pairs) { return Ints(Words(pairs) << 16) >> 16; };
+  sum += low(a.bits) * low(b.bits) + (a.bits >> 16) * (b.bits >> 16);
+#endif
 }
 #endif
 
-INLINE Ints load(const Pair* address) {
 #if LANES == 16
-  return Ints(_mm512_cvtepi8_epi16(read<__m256i>(address)));
-#elif LANES == 8
-  return Ints(_mm256_cvtepi8_epi16(read<__m128i>(address)));
-#else
-  typedef int8_t Bytes __attribute__((vector_size(2 * LANES)));
-  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-  return Ints(__builtin_convertvector(read<Bytes>(address), Shorts));
+INLINE void accumulate(Floats& sum, BFloatPairs a, BFloatPairs b) {
+  Floats own = sum;
+  asm("vdpbf16ps %2, %1, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
+  sum = own;
+}
+
+// The values of `first` and then those of `second`.
+INLINE Ints to_bfloats(Floats first, Floats second) {
+  Ints both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+  return both;
+}
 #endif
+
+// The four bytes of `x`, whatever they mean, in every lane.
+template <class Vector>
+INLINE Vector broadcast(float x) {
+  if constexpr (std::is_same_v<Vector, Floats>) {
+    return splat(x);
+  } else {
+    return Vector{Ints(splat(x))};
+  }
+}
+
+// Each byte, which is below 16, replaced by that entry of a table.
+INLINE Ints look_up(const uint8_t (&table)[16], Ints bytes) {
+#if LANES == 16
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(bytes)));
+#elif LANES == 8
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+#elif defined(__aarch64__)
+  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+#else
+  uint8_t each[sizeof bytes];
+  std::memcpy(each, &bytes, sizeof bytes);
+  for (uint8_t& byte : each) byte = table[byte];
+  return read<Ints>(each);
+#endif
+}
+
+INLINE Ints load(const uint8_t* address) {
+#if LANES == 16
+  return Ints(_mm512_cvtepu8_epi32(read<__m128i>(address)));
+#elif LANES == 8
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(address))));
+#else
+  return Ints{address[0], address[1], address[2], address[3]};
+#endif
+}
+
+// Combines all lanes with `function`, halving their number in each step.
+template <class Function>
+INLINE int32_t fold(Ints x, Function function) {
+  typedef int32_t Four __attribute__((vector_size(16)));
+#if LANES == 16
+  typedef int32_t Eight __attribute__((vector_size(32)));
+  const __m512i all = __m512i(x);
+  const auto half = function(bits_as<Eight>(_mm512_castsi512_si256(all)),
+                             bits_as<Eight>(_mm512_extracti64x4_epi64(all, 1)));
+#elif LANES == 8
+  const Ints half = x;
+#endif
+#if LANES > 4
+  Four four = function(Four(_mm256_castsi256_si128(__m256i(half))),
+                       Four(_mm256_extracti128_si256(__m256i(half), 1)));
+#else
+  Four four = x;
+#endif
+  four = function(four, Four{four[2], four[3], four[0], four[1]});
+  return function(four, Four{four[1], four[0], four[3], four[2]})[0];
 }
 
 INLINE Floats load_up_to(const float* address, int64_t count) {
@@ -145,23 +240,27 @@ INLINE float sum(Floats x) {
   return total;
 }
 
-// NaN if any value is not finite.
+// Not finite if any value is not: as integers, such magnitudes are the largest.
 INLINE float largest_magnitude(const float* values, int64_t count) {
-  Floats peaks{};
-  Words broken{};
+  const auto most = [](auto a, auto b) { return a > b ? a : b; };
+  Ints peaks{};
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats magnitudes = Floats(Words(load_up_to(values + i, count - i)) & 0x7fffffff);
-    peaks = larger(peaks, magnitudes);
-    broken |= Words(magnitudes * 0.0f);
+    peaks = most(peaks, Ints(load_up_to(values + i, count - i)) & 0x7fffffff);
   }
-  return largest(peaks) + sum(select(broken != 0, splat(NAN), Floats{}));
+  return bits_as<float>(fold(peaks, most));
 }
 
 INLINE float widen(float x) { return x; }
 INLINE float widen(BFloat x) { return bits_as<float>(uint32_t(x.bits) << 16); }
 INLINE float widen(Half x) {
   const float magnitude = bits_as<float>(uint32_t(x.bits & 0x7fff) << 13) * 0x1p112f;
+  if ((x.bits & 0x7c00) == 0x7c00) return NAN;
   return x.bits & 0x8000 ? -magnitude : magnitude;
+}
+
+INLINE float widen(Byte x) {
+  if ((x.bits & 0x7f) == 0x7f) return NAN;
+  return widen(Half{uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)}) * 256.0f;
 }
 
 // Narrowing rounds to nearest, ties to even. fp16 and e4m3 saturate: one infinity would poison a
@@ -231,16 +330,16 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 // Calls function with a null pointer whose type is the element type.
 template <class Function>
-void with_type(Type type, Function function) {
+INLINE void with_type(Type type, Function function) {
   if (type == Type::float32) function(static_cast<float*>(nullptr));
   if (type == Type::float16) function(static_cast<Half*>(nullptr));
   if (type == Type::bfloat16) function(static_cast<BFloat*>(nullptr));
 }
 
 template <class Function>
-void with_cache_type(const Cache& cache, Function function) {
-  if (cache.type == Type::float8) function(static_cast<Byte*>(nullptr));
-  with_type(cache.type, function);
+INLINE void with_type_or_fp8(Type type, Function function) {
+  if (type == Type::float8) function(static_cast<Byte*>(nullptr));
+  with_type(type, function);
 }
 
 // Calls function with `count`, from 1 to Most, as a compile-time constant.
