@@ -16,6 +16,7 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

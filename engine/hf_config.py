@@ -43,6 +43,12 @@ class HFConfig:
             self.invalid(f"{key} must be a list, not {value!r}")
         return value
 
+    def section(self, key: str) -> "HFConfig":
+        """An object in this one. An absent one is empty."""
+        if not isinstance(value := self.get(key, {}), dict):
+            self.invalid(f"{key} must be an object, not {value!r}")
+        return HFConfig(value, self.model)
+
     def with_defaults(self, **defaults: Any) -> "HFConfig":
         return HFConfig(defaults | self.values, self.model)
 

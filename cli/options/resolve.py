@@ -117,6 +117,11 @@ class Resolver:
         except ValueError as error:
             self._problems.append(f"{entry.where} {error}")
             return None
+        if setting.name == "quantization" and value is None:
+            self._warnings.append(
+                f"{entry.where} {entry.values[0]} is ignored: the checkpoint gives its own format, "
+                "and an unquantized one is served as it is"
+            )
         if setting.secret and _UNEXPANDED.fullmatch(str(value)):
             self._warnings.append(f"{entry.where} looks like a variable that nothing expanded")
         if (

@@ -20,10 +20,18 @@ SHORT_FLAGS = {
     "-O": "optimization_level",
 }
 
+# Values of vLLM's --quantization that only name a quantized checkpoint's format, or its kernel.
+CHECKPOINT_FORMATS = (
+    *("awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"),
+    *("compressed-tensors", "fbgemm_fp8", "mxfp4", "gpt_oss_mxfp4"),
+    *("modelopt", "modelopt_fp4", "modelopt_mixed"),
+)
+
 # Other words for the values of Warmturn's own settings. None is the setting's default.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "max_model_len": {"auto": None, "-1": None},
+    "quantization": dict.fromkeys(CHECKPOINT_FORMATS),
     "log_level": {"warn": "warning"},
     "tool_call_parser": {"qwen3_xml": "qwen3_coder", "openai": "harmony", "granite4": "hermes"},
 }

@@ -42,8 +42,8 @@ class KernelConfig:
     dtype: torch.dtype  # of the weights
     kv_dtype: torch.dtype
     device: torch.device
-    # A matrix of each quantized format that the model has, made from the given plain weights.
-    quantizers: tuple[Callable[[torch.Tensor], QuantizedWeight], ...] = ()
+    # A matrix of each format that a quantized model has, made from the given plain weights.
+    quantizers: tuple[Callable[[torch.Tensor], Weight], ...] = ()
     compute_dtype: str = "float32"  # `--compute-dtype`
 
 

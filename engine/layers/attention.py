@@ -8,6 +8,7 @@ import torch
 from ..kernels.interface import Batch, HeadNorms
 from ..spec import AttentionSpec
 from .activations import Activations
+from .kv_scales import AroundCache, with_kv_scales
 from .loader import Loader, Rows
 from .tensor_parallel import Partition
 
@@ -37,14 +38,14 @@ class Attention:
         names = () if spec.shares_kv else "kk" if spec.values_are_keys else "kv"
         others = [Rows.of(f"self_attn.{name}_proj", keys, kv_part) for name in names]
         self._qkv = load.gathered([rows, *others])
-        self._output = load.row_parallel("self_attn.o_proj", queries)
+        output = load.row_parallel("self_attn.o_proj", queries)
         if spec.shares_kv:  # some checkpoints have these all the same
             for name in ("k_proj", "v_proj", "k_norm"):
                 load.weights.ignore(load.full_name(f"self_attn.{name}."))
 
-        self._head_norms = self._wide_norm = self._sinks = None
+        head_norms = self._wide_norm = self._sinks = None
         if spec.qk_norm:
-            self._head_norms = HeadNorms(
+            head_norms = HeadNorms(
                 load.norm("self_attn.q_norm", spec.head_dim),
                 None if spec.shares_kv else load.norm("self_attn.k_norm", spec.head_dim),
                 load.kernels.to_device(torch.ones(spec.head_dim)) if spec.value_norm else None,
@@ -55,6 +56,8 @@ class Attention:
         if spec.sinks:
             sinks = load.vector("self_attn.sinks", spec.num_heads, part)
             self._sinks = load.kernels.to_device(sinks)
+        self._unscaled = AroundCache(head_norms, output)
+        self._scaled = with_kv_scales(load, spec, layer, self._unscaled)
 
     def store(self, x: Activations, batch: Batch) -> None:
         """Project the batch's queries, keys and values, and write its KV to the cache."""
@@ -69,13 +72,16 @@ class Attention:
             self._tp.reduce(kernels, x.mean_squares)
             kernels.qk_norm(qkv, x.mean_squares, queries, self._wide_norm, eps)
         layer = None if self._spec.shares_kv else self._layer
-        kernels.rope_and_cache(qkv, self._own(batch), layer, self._head_norms, eps)
+        around = self._around(batch)
+        if around.qkv_factors is not None:
+            kernels.multiply(qkv, around.qkv_factors, "plain")
+        kernels.rope_and_cache(qkv, self._own(batch), layer, around.head_norms, eps)
         if scaling := self._spec.query_scaling:
             kernels.scale_queries(qkv, batch.positions, queries, scaling)
 
     def attend(self, x: Activations, batch: Batch, update: torch.Tensor | None = None) -> None:
         """After `store`: write the result to `update`, or else add it to the residual stream."""
-        kernels, spec, scale = self._kernels, self._spec, self._model.residual_scale
+        kernels, spec, around = self._kernels, self._spec, self._around(batch)
         (qkv, attended), batch = (getattr(x, name) for name in spec.buffer_names), self._own(batch)
         kernels.paged_attention(
             attended, qkv, batch, self._layer, spec.scale, window=spec.window, sinks=self._sinks
@@ -84,7 +90,11 @@ class Attention:
             kernels.linear(x.output_gates, x.normed, self._gates)
             kernels.multiply(attended, x.output_gates, "sigmoid")
         out = x.residual if update is None else update
-        kernels.linear(out, attended, self._output, scale=scale, accumulate=update is None)
+        scale = self._model.residual_scale * around.output_scale
+        kernels.linear(out, attended, around.output, scale=scale, accumulate=update is None)
+
+    def _around(self, batch: Batch) -> AroundCache:
+        return self._scaled if batch.cache.dtype == torch.float8_e4m3fn else self._unscaled
 
     def _own(self, batch: Batch) -> Batch:
         """The batch with this layer's rotation, page tables and shape of cache."""

@@ -8,7 +8,7 @@ import torch
 
 from ..kernels.interface import Kernels, Matrix
 from ..quantization.rounding import Rounding, rounded
-from ..quantization.weight import Weight, dequantized, fuse
+from ..quantization.weight import Weight, fuse
 from ..spec import Activation, ModelSpec, is_gated
 from ..weight_cache.packing import Packer
 from .tensor_parallel import WHOLE, Partition, TPRank
@@ -46,11 +46,7 @@ class Loader:
 
     def full_name(self, name: str) -> str:
         """The checkpoint's name for a tensor."""
-        name = self.prefix + name
-        for usual, own in self.spec.aliases:
-            if name.startswith(usual):
-                return own + name.removeprefix(usual)
-        return name
+        return self.spec.stored_name(self.prefix + name)
 
     def read(
         self,
@@ -115,7 +111,8 @@ class Loader:
         """One matrix with the rows of all. Parts in different formats are dequantized."""
         if (whole := fuse(parts)) is not None:
             return whole
-        return torch.cat([dequantized(part, self.weights.dtype) for part in parts])
+        why = "projections that run as one matrix are not quantized alike"
+        return torch.cat([self.weights.fall_back(part, why) for part in parts])
 
     def pack(
         self,

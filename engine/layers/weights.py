@@ -1,78 +1,55 @@
 """Reads a checkpoint's tensors one at a time, checking each against the model's shape."""
 
-import hashlib
-import json
-import os
+import logging
+import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO, NoReturn
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
-from ..hf_config import HFConfig
-from ..quantization import mxfp4
-from ..quantization.fp8 import SCALES_SUFFIX, BlockSize, read_block_size
+from ..quantization.config import read_quant_config
+from ..quantization.footprint import projections
+from ..quantization.method import QuantMethod
+from ..quantization.methods import choose, codes_of
+from ..quantization.samples import Sampler, samplers
+from ..quantization.weight import QuantizedWeight, Weight, dequantized
+from ..spec import ModelSpec
+from ..tensor_files import FLOATS, TYPES, TensorFiles
+from .tensor_parallel import Partition
+
+log = logging.getLogger(__name__)
 
 EMBEDDINGS = "model.embed_tokens.weight"
 
-_FLOAT_TYPES = {
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-}
-# Other names for a text model's parts. Of a multimodal checkpoint, the rest is not read.
-_RENAMED = {
-    re.compile(r"^language_model\.|(?<=^model\.)language_model\."): "",
-    re.compile(r"^backbone\."): "model.",
-    re.compile(r"^model\.embeddings\."): "model.embed_tokens.",
-}
 _UNUSED = re.compile(
+    # Of a multimodal checkpoint, only the text model is read.
     r"^(model\.)?(vision_tower|visual|multi_modal_projector|mm_projector|mtp)\."
     r"|^model\.(audio_tower|embed_audio|embed_vision|vision_embedder)\."
     r"|rotary_emb\.inv_freq$"
+    # Activations are not quantized, and only an FP8 cache of keys and values is scaled.
+    r"|[._](input|output|activation)_(scale|scale_ub|global_scale|zero_point)$"
+    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$"
 )
 _ALL = slice(None)
-_WINDOWS, _WINDOW_BYTES = 16, 4096
-
-
-@dataclass(frozen=True)
-class _Extent:
-    file: BinaryIO
-    start: int
-    size: int
-    dtype: str
-    shape: list[int]
 
 
 class Weights:
-    """The files stay open, so that experts which are loaded later come from the same ones."""
+    """A matrix goes by the name and shape that it would have unquantized."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
-        self._checkpoint = checkpoint
-        self._blocks = read_block_size(HFConfig(checkpoint.config, checkpoint.name).merged())
-        self._extents: dict[str, _Extent] = {}
-        for path in checkpoint.weight_files():
-            try:
-                # It checks the header. Mapped pages would count as this process's memory.
-                safe_open(path, framework="pt", backend="pread")
-                self._extents.update(_extents(path.open("rb")))
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {_diagnose(path, error)}") from error
-        self._unread = {name for name in self._extents if not _UNUSED.search(name)}
-        self.dtype: torch.dtype = (
-            self._stored_type(EMBEDDINGS) if dtype == "auto" else getattr(torch, dtype)
-        )
-        if self.dtype == torch.float8_e4m3fn:
-            self.dtype = torch.bfloat16
+        self._model, self._config = checkpoint.name, read_quant_config(checkpoint)
+        self._files = files = TensorFiles(checkpoint)
+        self._warned: set[str] = set()
+        self.dtype: torch.dtype
+        if dtype != "auto":
+            self.dtype = getattr(torch, dtype)
+        else:
+            is_quantized = codes_of(files, EMBEDDINGS)
+            self.dtype = torch.bfloat16 if is_quantized else TYPES[files[EMBEDDINGS].dtype]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._extents
+        return name in self._files or codes_of(self._files, name) is not None
 
     def matrix(
         self,
@@ -81,146 +58,93 @@ class Weights:
         rows: slice = _ALL,
         columns: slice = _ALL,
         index: int = 0,
-    ) -> torch.Tensor:
+    ) -> Weight:
         """Reads these rows and columns. In a stack of matrices, `index` selects one."""
-        self.check(name, *shape)
-        down, across = range(shape[-2])[rows], range(shape[-1])[columns]
-        start = (index * shape[-2] + down.start) * shape[-1]
-        part = self._read(name, start, len(down), shape[-1])[:, columns]
-        if self._blocks and part.dtype == torch.float8_e4m3fn:
-            *_, height, width = self._blocks.scales_shape(shape)
-            scales = self._read(name + SCALES_SUFFIX, index * height * width, height, width)
-            part = _dequantize(part, scales, self._blocks, down, across)
-        return part.to(self.dtype).contiguous()
+        part = range(shape[-2])[rows], range(shape[-1])[columns], index
+        if not (method := self._method(name, shape)):
+            return self._files.part(name, (shape[-2], shape[-1]), *part).to(self.dtype).contiguous()
+        weight = method.read(*part)
+        if method.scheme.is_kept(shape[-1]):
+            return weight
+        why = f"its groups of {method.scheme.group} weights are no multiple of 16"
+        return self.fall_back(weight, why)
 
     def vector(self, name: str, *shape: int) -> torch.Tensor:
         """A whole small tensor, in fp32."""
-        self.check(name, *shape)
-        return self._read(name, 0, *shape).float()
+        self._files.check(name, FLOATS, shape)
+        return self._files.whole(name).float()
+
+    def kv_scale(self, name: str) -> float:
+        """What keys or values are divided by in an FP8 cache. Of one for each head, the largest."""
+        if not self._config.fp8_kv_scales:
+            return 1.0
+        stored = self._files[name]
+        scale = float(self.vector(name, *stored.shape).max()) if stored.size else 0.0
+        if 0 < scale < math.inf:
+            return scale
+        self._warn("kv", f"{name} is {scale}, so it is not used, nor is any other such KV scale")
+        return 1.0
 
     def is_mxfp4(self, name: str) -> bool:
-        return name + mxfp4.BLOCKS_SUFFIX in self
-
-    def mxfp4_matrix(self, name: str, outputs: int, inputs: int, index: int) -> torch.Tensor:
-        """One of a stack of matrices that `check_mxfp4` has passed."""
-        shape = outputs, inputs // mxfp4.BLOCK
-        start, width = index * shape[0] * shape[1], mxfp4.BLOCK // 2
-        blocks = self._read(name + mxfp4.BLOCKS_SUFFIX, start * width, *shape, width)
-        scales = self._read(name + mxfp4.SCALES_SUFFIX, start, *shape)
-        return mxfp4.dequantize(blocks, scales).to(self.dtype)
-
-    def check_mxfp4(self, name: str, count: int, outputs: int, inputs: int) -> None:
-        shape = [count, outputs, inputs / mxfp4.BLOCK]
-        for suffix, more in ((mxfp4.BLOCKS_SUFFIX, [mxfp4.BLOCK // 2]), (mxfp4.SCALES_SUFFIX, [])):
-            if (stored := self._extent(name + suffix).dtype) != "U8":
-                self._refuse_quantized(name + suffix, stored)
-            self._check_shape(name + suffix, [*shape, *more])
+        """Returns whether a stack of matrices is in gpt-oss's blocks."""
+        return name + "_blocks" in self._files
 
     def check(self, name: str, *shape: int) -> None:
         """Checks a tensor's type and shape, and counts it as used even if it is not read."""
-        if self._stored_type(name) == torch.float8_e4m3fn:
-            if not self._blocks or len(shape) < 2 or name.endswith(SCALES_SUFFIX):
-                self._refuse_quantized(name, "F8_E4M3")
-            self.check(name + SCALES_SUFFIX, *self._blocks.scales_shape(shape))
-        self._check_shape(name, [*shape])
+        self._method(name, shape)
+
+    def fall_back(self, weight: Weight, why: str) -> torch.Tensor:
+        """Dequantizes a weight that cannot be kept as it is, and says so once for each reason."""
+        if isinstance(weight, QuantizedWeight):
+            kind = str(self.dtype).removeprefix("torch.")
+            self._warn(why, f"weights are dequantized to {kind}, and take more memory, as {why}")
+        return dequantized(weight, self.dtype)
+
+    def samplers(self, spec: ModelSpec, part: Partition) -> list[Sampler]:
+        """One for each quantized format in which a tensor-parallel rank keeps its `spec`."""
+        cuts = dict.fromkeys(each.cut(part.index, part.count) for each in projections(spec))
+        return samplers(self._files, self._config, cuts)
 
     def ignore(self, prefix: str) -> None:
-        self._unread = {name for name in self._unread if not name.startswith(prefix)}
+        unchecked = self._files.unchecked
+        unchecked -= {name for name in unchecked if name.startswith(prefix)}
 
     def check_all_read(self) -> None:
         """Refuses a checkpoint with an unused tensor, which is a feature that would be ignored."""
-        if self._unread:
+        if unread := [name for name in self._files.unchecked if self._matters(name)]:
             raise StartupError(
-                f"{self._checkpoint.name} has {len(self._unread)} tensors that its architecture "
-                f"does not use, such as {min(self._unread)}"
+                f"{self._model} has {len(unread)} tensors that its architecture "
+                f"does not use, such as {min(unread)}"
             )
 
     def identity(self) -> str:
-        """A digest of the config and of every tensor, the same however the files are sharded.
-
-        A tensor over 64 KiB is sampled, so that this stays quick for any size of model.
-        """
-        digests = {}
-        for name, extent in self._extents.items():
-            digest = hashlib.sha256(f"{extent.dtype} {extent.shape}".encode())
-            spare, window = max(extent.size - _WINDOW_BYTES, 0), min(_WINDOW_BYTES, extent.size)
-            for index in range(_WINDOWS):
-                start = extent.start + spare * index // (_WINDOWS - 1)
-                digest.update(os.pread(extent.file.fileno(), window, start))
-            digests[name] = digest.hexdigest()
-        everything = json.dumps([self._checkpoint.config_digest(), digests], sort_keys=True)
-        return hashlib.sha256(everything.encode()).hexdigest()[:32]
+        return self._files.identity()
 
     def file_stamps(self) -> list[tuple[int, ...]]:
-        """Returns what changes with any write to one of the open files, or its replacement."""
-        files = dict.fromkeys(extent.file for extent in self._extents.values())
-        found = (os.fstat(file.fileno()) for file in files)
-        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+        return self._files.stamps()
 
-    def _extent(self, name: str) -> _Extent:
-        if name not in self._extents:
-            raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
-        return self._extents[name]
-
-    def _check_shape(self, name: str, shape: list[float]) -> None:
-        if (stored := self._extent(name).shape) != shape:
+    def _method(self, name: str, shape: tuple[int, ...]) -> QuantMethod | None:
+        """Checks a tensor, and returns None unless it is quantized."""
+        if len(shape) < 2 or not (codes := codes_of(self._files, name)):
+            self._files.check(name, FLOATS, shape)
+            return None
+        if not self._config.schemes:
             raise StartupError(
-                f"{self._checkpoint.name}: {name} has the shape {stored}, "
-                f"but config.json implies {shape}"
+                f"{self._model} is a quantized checkpoint ({codes} is {self._files[codes].dtype}), "
+                "but its config.json does not say in what format"
             )
-        self._unread.discard(name)
+        return choose(self._files, self._config, name, shape)
 
-    def _stored_type(self, name: str) -> torch.dtype:
-        if (stored := self._extent(name).dtype) not in _FLOAT_TYPES:
-            self._refuse_quantized(name, stored)
-        return _FLOAT_TYPES[stored]
+    def _matters(self, name: str) -> bool:
+        """Some quantizers give every matrix a bias or a zero point, which is all zeros."""
+        if _UNUSED.search(name):
+            return False
+        if self._config.schemes and name.endswith((".bias", ".weight_zero_point")):
+            files = self._files
+            return files[name].dtype not in TYPES or bool(files.whole(name).float().any())
+        return True
 
-    def _refuse_quantized(self, name: str, stored: str) -> NoReturn:
-        raise StartupError(
-            f"{self._checkpoint.name} is a quantized checkpoint ({name} is {stored}), "
-            "which Warmturn does not implement"
-        )
-
-    def _read(self, name: str, start: int, *shape: int) -> torch.Tensor:
-        """Reads values from index `start` on. safetensors' own slices read the whole tensor."""
-        extent = self._extents[name]
-        part = torch.empty(
-            shape, dtype=torch.uint8 if extent.dtype == "U8" else self._stored_type(name)
-        )
-        rest = part.flatten().view(torch.uint8).numpy().data
-        offset = extent.start + start * part.itemsize
-        while rest:  # one read gives at most 2 GiB
-            if not (count := os.preadv(extent.file.fileno(), [rest], offset)):
-                raise StartupError(f"cannot read {extent.file.name}: it is cut short")
-            rest, offset = rest[count:], offset + count
-        return part
-
-
-def _dequantize(
-    part: torch.Tensor, scales: torch.Tensor, blocks: BlockSize, rows: range, columns: range
-) -> torch.Tensor:
-    """`part` is these rows and columns of a matrix, and `scales` has all of its blocks."""
-    down = torch.arange(rows.start, rows.stop) // blocks.rows
-    across = torch.arange(columns.start, columns.stop) // blocks.columns
-    return part.float().mul_(scales.float()[:, across][down])
-
-
-def _extents(file: BinaryIO) -> Iterator[tuple[str, _Extent]]:
-    header_bytes = int.from_bytes(file.read(8), "little")
-    header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        place = 8 + header_bytes + start, end - start
-        for pattern, usual in _RENAMED.items():
-            name = pattern.sub(usual, name)
-        yield name, _Extent(file, *place, entry["dtype"], entry["shape"])
-
-
-def _diagnose(path: Path, error: Exception) -> str:
-    if isinstance(error, SafetensorError):
-        with path.open("rb") as file:
-            if file.read(64).startswith(b"version https://git-lfs"):
-                return "it is a Git LFS pointer; run `git lfs pull`"
-        return f"it is damaged or cut short ({error})"
-    return str(error)
+    def _warn(self, topic: str, problem: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s: %s", self._model, problem)

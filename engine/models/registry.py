@@ -17,7 +17,7 @@ from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
 from .. import models
 from ..hf_config import HFConfig
-from ..quantization.fp8 import read_block_size
+from ..quantization.config import read_quant_config
 from ..spec import ModelSpec
 
 _UNIMPLEMENTED_KEYS = (
@@ -53,6 +53,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
             f"the supported model types are {supported}"
         )
     config = config.merged() if getattr(family, "MULTIMODAL", False) else config
+    read_quant_config(checkpoint)
     _refuse_unimplemented(config, getattr(family, "READS", ()))
     spec: ModelSpec = family.read_spec(config)
     if "sliding_attention" in config.sequence("layer_types") and not spec.windows:
@@ -66,7 +67,6 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
 
 
 def _refuse_unimplemented(config: HFConfig, handled: Sequence[str]) -> None:
-    read_block_size(config)
     # Gemma has `hidden_activation`, and some of its configs a stale `hidden_act` beside that.
     if config.get("hidden_act", "silu") not in ("silu", "swish") and not config.get(
         "hidden_activation"

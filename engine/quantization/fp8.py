@@ -1,41 +1,29 @@
-"""FP8 checkpoints with a scale for each block of a matrix. They are dequantized as they load."""
+"""FP8 (e4m3) with a scale for each block, group, row or matrix, from any of its writers."""
 
-from dataclasses import dataclass
+import torch
 
-from ..hf_config import HFConfig
-
-SCALES_SUFFIX = "_scale_inv"
-
-
-@dataclass(frozen=True)
-class BlockSize:
-    rows: int
-    columns: int
-
-    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return *shape[:-2], -(-shape[-2] // self.rows), -(-shape[-1] // self.columns)
+from ..tensor_files import FLOATS
+from .method import E8M0, QuantMethod
+from .scheme import Scheme
+from .weight import Code
 
 
-def read_block_size(config: HFConfig) -> BlockSize | None:
-    """Returns None for a checkpoint that is not FP8. Refuses a quantization that is not read."""
-    blocks = None
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if not (values := config.get(key)):
-            continue
-        method = values.get("quant_method") if isinstance(values, dict) else None
-        if (
-            key == "quantization_config"
-            and method == "mxfp4"
-            and config.get("model_type") == "gpt_oss"
-        ):
-            continue  # its tensors' names say which are quantized
-        if key != "quantization_config" or method != "fp8":
-            config.unsupported(f"a quantized checkpoint ({key}{f': {method}' if method else ''})")
-        if (kind := values.get("fmt") or "e4m3") not in ("e4m3", "float8_e4m3fn"):
-            config.unsupported(f"FP8 in the format {kind}")
-        if (size := values.get("weight_block_size")) is None:
-            config.unsupported("FP8 with no weight_block_size")
-        if not isinstance(size, list) or [type(n) is int and n > 0 for n in size] != [True, True]:
-            config.invalid(f"weight_block_size must be two positive integers, not {size!r}")
-        blocks = BlockSize(*size)
-    return blocks
+class Fp8(QuantMethod):
+    SCALE_SUFFIXES = ("_scale_inv", "_scale")  # whatever its name says, it multiplies
+    SCALE_TYPES = (*FLOATS, *E8M0)
+
+    @staticmethod
+    def code(scheme: Scheme) -> Code:
+        return "fp8"
+
+    def _check(self) -> None:
+        self._files.check(self._name, ("F8_E4M3",), (*self._stack, self._outputs, self._inputs))
+        self._scale = self._either(*self.SCALE_SUFFIXES)
+        self._check_by_group(self._scale, self.SCALE_TYPES)
+
+    def _codes(self, rows: range, columns: range, index: int) -> torch.Tensor:
+        shape = self._outputs, self._inputs
+        return self._files.part(self._name, shape, rows, columns, index).view(torch.uint8)
+
+    def _scales(self, rows: range, index: int) -> torch.Tensor:
+        return self._read_by_group(self._scale, rows, index)

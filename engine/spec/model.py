@@ -158,6 +158,13 @@ class ModelSpec:
                 raise ValueError(f"two layers declare the buffer '{name}' with different shapes")
         return found
 
+    def stored_name(self, name: str) -> str:
+        """The checkpoint's name for what Llama's name is given."""
+        for usual, own in self.aliases:
+            if name.startswith(usual):
+                return own + name.removeprefix(usual)
+        return name
+
     def shard(self, tp_size: int) -> Self:
         """What each of that many tensor-parallel ranks has. Raises StartupError."""
         layers = (LayerSpec(a.shard(tp_size), mlp and mlp.shard(tp_size)) for a, mlp in self.layers)

@@ -190,6 +190,14 @@ def test_a_pasted_vllm_line_works_and_is_told_what_is_ignored():
     ]
 
 
+@pytest.mark.parametrize("name", ["awq", "GPTQ_Marlin", "compressed-tensors", "modelopt", "mxfp4"])
+def test_vllms_names_for_a_checkpoints_format_round_nothing(name):
+    parsed = parse("a/b", "-q", name)
+    assert parsed.engine.quantization == "none"
+    (warning,) = parsed.warnings
+    assert f"{name} is ignored: the checkpoint gives its own format" in warning
+
+
 def test_vllm_flags_that_would_change_the_server_are_refused_together():
     with pytest.raises(StartupError, match=r"(?s)--ssl-keyfile.*TLS proxy.*--enable-lora.*merge"):
         parse("a/b", "--ssl-keyfile", "key.pem", "--enable-lora")

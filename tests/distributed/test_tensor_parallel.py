@@ -8,7 +8,8 @@ import pytest
 
 from tests.distributed.test_lockstep import logprobs, prompt
 from tests.engine.test_families import CASES
-from tests.support.checkpoints import write_fp8, write_random
+from tests.support.checkpoints import write_random
+from tests.support.quantized import FORMATS, write_quantized
 from warmturn.common.settings import CommonSettings, EngineSettings
 from warmturn.engine.layers.tensor_parallel import Partition
 from warmturn.worker.startup.loading import load_engine
@@ -41,7 +42,9 @@ SIZES = {"intermediate_size": 108, "moe_intermediate_size": 24}
 def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
     family, settings = CASES[case]
     folder = write_random(tmp_path / "model", family, **(settings | SIZES))
-    common = CommonSettings(model=str(write_fp8(folder, tmp_path / "fp8") if fp8 else folder))
+    if fp8:
+        folder = write_quantized(folder, tmp_path / "fp8", FORMATS["fp8 by block"])
+    common = CommonSettings(model=str(folder))
 
     def load(index, count):
         own = EngineSettings(

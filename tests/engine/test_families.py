@@ -347,7 +347,7 @@ def test_deepseek_variants_that_are_not_implemented_are_refused(tmp_path, family
         ),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "quantized.*mxfp4"),
         (rope("default", llama_4_scaling_beta=0.1), "llama_4_scaling_beta"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         ({"hidden_act": "gelu"}, "gelu"),
         (rope("dynamic", factor=2.0), "dynamic"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),

@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from warmturn.common.checkpoint import Checkpoint
-from warmturn.common.errors import StartupError
+from warmturn.common.settings import EngineSettings
 from warmturn.engine.layers.decoder import Decoder
 from warmturn.engine.layers.weights import Weights
 from warmturn.engine.models.registry import read_spec
+from warmturn.worker.startup import sizing
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -360,6 +361,38 @@ PUBLISHED = {
     ),
 }
 
+KIMI_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": True}
+KIMI_QUANTIZATION = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": KIMI_INT4}},
+    "ignore": [
+        "lm_head",
+        "re:.*self_attn.*",
+        "re:.*shared_experts.*",
+        r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+    ],
+}
+PUBLISHED["Kimi-K2.5"] = (
+    {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
+    | {
+        "text_config": PUBLISHED["Kimi-K2-Instruct"][0] | {"quantization_config": KIMI_QUANTIZATION}
+    },
+    re.sub(
+        r"(?m)^ *",
+        "language_model.",
+        PUBLISHED["Kimi-K2-Instruct"][1]
+        .replace(" F8_E4M3", "")
+        .replace("{experts.E,shared_experts}", "shared_experts")
+        + """
+        model.layers.1.mlp.experts.E.{gate,up}_proj.weight_packed 2048,896 I32
+        model.layers.1.mlp.experts.E.{gate,up}_proj.weight_scale 2048,224
+        model.layers.1.mlp.experts.E.down_proj.weight_packed 7168,256 I32
+        model.layers.1.mlp.experts.E.down_proj.weight_scale 7168,64
+        model.layers.1.mlp.experts.E.{gate,up,down}_proj.weight_shape 2 I32""",
+    ),
+)
+
 
 def expand(pattern):
     if not (found := re.search(r"\{(.*?)\}", pattern)):
@@ -372,7 +405,8 @@ def expand(pattern):
 
 def write_hollow(folder, config, listing):
     (folder / "config.json").write_text(json.dumps(config))
-    experts = config.get("n_routed_experts") or config.get("num_local_experts")
+    experts = config.get("text_config", config).get("n_routed_experts")
+    experts = experts or config.get("num_local_experts")
     experts = experts or config.get("num_experts")
     tensors, header, end = {}, {}, 0
     for pattern, shape, *kind in map(str.split, listing.splitlines()):
@@ -384,7 +418,7 @@ def write_hollow(folder, config, listing):
                 if kind == "F8_E4M3":
                     tensors[f"{name}_scale_inv"] = "F32", [-(-size // 128) for size in shape]
     for name, (kind, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * {"BF16": 2, "F32": 4}.get(kind, 1)
+        start, end = end, end + math.prod(shape) * {"BF16": 2, "F32": 4, "I32": 4}.get(kind, 1)
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as file:
@@ -394,8 +428,11 @@ def write_hollow(folder, config, listing):
 
 
 class ShapesOnly(Weights):
-    def _read(self, name, start, *shape):
-        return torch.empty(shape, device="meta" if len(shape) == 2 else "cpu")
+    """It checks matrices, and reads none."""
+
+    def matrix(self, name, shape, rows=slice(None), columns=slice(None), index=0):
+        self.check(name, *shape)
+        return torch.empty(shape[-2:], dtype=self.dtype, device="meta")[rows, columns]
 
 
 KERNELS = SimpleNamespace(
@@ -413,9 +450,11 @@ def test_every_tensor_is_read_or_known_to_be_unused(tmp_path, caplog, name):
     assert caplog.text == ""
 
 
-def test_kimi_k25s_4_bit_experts_are_refused_from_its_config_alone(tmp_path):
-    config = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
-    packed = {"quantization_config": {"quant_method": "compressed-tensors"}}
-    config["text_config"] = PUBLISHED["Kimi-K2-Instruct"][0] | packed
-    with pytest.raises(StartupError, match="compressed-tensors"):
-        read_spec(Checkpoint("Kimi-K2.5", tmp_path, True, config))
+def test_kimi_k25s_experts_stay_in_4_bits_as_its_config_foretells(tmp_path):
+    checkpoint = write_hollow(tmp_path, *PUBLISHED["Kimi-K2.5"])
+    name = "model.layers.1.mlp.experts.383.down_proj.weight"
+    weight = Weights(checkpoint, "auto").matrix(name, (7168, 2048), slice(64))
+    assert (weight.format, weight.zeros) == (("int4", 32, 2048), None)
+    spec = read_spec(checkpoint)
+    estimate = sizing.weight_bytes(checkpoint, spec, EngineSettings(), spec.num_experts)
+    assert estimate == pytest.approx((tmp_path / "model.safetensors").stat().st_size, rel=0.001)

@@ -1,14 +1,12 @@
 """Tiny checkpoints, written by transformers."""
 
 import json
-import shutil
 from functools import cache
-from itertools import pairwise, product
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,31 +110,6 @@ def write_scripted(folder, scripts, **settings):
     for token, successor in follows:
         model.lm_head.weight.data[successor, token] = 4
     return _save(model, folder, "1GB")
-
-
-def write_fp8(source, folder, block=(16, 32)):
-    """Quantizes the layers' projections, and leaves in `source` the values that they stand for."""
-    shutil.copytree(source, folder)
-    widened, stored = load_file(source / "model.safetensors"), {}
-    for name, weight in widened.items():
-        if "_proj" not in name and "_linear" not in name:
-            continue
-        counts = [-(-size // step) for size, step in zip(weight.shape[-2:], block, strict=True)]
-        scales = stored[f"{name}_scale_inv"] = torch.empty(*weight.shape[:-2], *counts)
-        values = stored[name] = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
-        for place in product(*map(range, scales.shape)):
-            spans = (
-                slice(n * size, (n + 1) * size) for n, size in zip(place[-2:], block, strict=True)
-            )
-            part = (*place[:-2], *spans)
-            scales[place] = weight[part].abs().max().float() / 448
-            values[part] = (weight[part].float() / scales[place]).to(values.dtype)
-            weight[part] = values[part].float() * scales[place]
-    save_file(widened, source / "model.safetensors")
-    save_file(widened | stored, folder / "model.safetensors")
-    method = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
-    edit_json(folder / "config.json", quantization_config=method | {"weight_block_size": block})
-    return folder
 
 
 def edit_json(path, **changes):

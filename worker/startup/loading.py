@@ -67,12 +67,16 @@ def load_engine(
     rounding = None if settings.quantization == "none" else settings.quantization
     device = platform.torch_device
     roundings: set[Rounding] = {rounding, "int8"} if rounding else set()  # int8 is the head's
+    rounders = [partial(rounded, rounding=each, device=device) for each in sorted(roundings)]
+    stored = weights.samplers(spec.shard(settings.tp), tp.partition)
+    # Unless they are rounded, a quantized checkpoint's embeddings and the like stay plain.
+    plain = [torch.Tensor.detach] if stored and not rounding else []
     config = KernelConfig(
         spec.shard(settings.tp),
         weights.dtype,
         getattr(torch, kv_dtype),
         device,
-        tuple(partial(rounded, rounding=each, device=device) for each in sorted(roundings)),
+        (*stored, *rounders, *plain),
         settings.compute_dtype,
     )
     try:

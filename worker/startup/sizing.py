@@ -13,6 +13,8 @@ from ...common.checkpoint import Checkpoint
 from ...common.errors import StartupError
 from ...common.settings import EngineSettings
 from ...engine.cache_groups import SEQUENCE_BLOCKS
+from ...engine.quantization import footprint
+from ...engine.quantization.config import read_quant_config
 from ...engine.quantization.rounding import bits_per_weight
 from ...engine.spec import ModelSpec
 from ...wire.pages import PAGE_TOKENS, pages_for
@@ -57,6 +59,20 @@ def state_reserve(spec: ModelSpec, page_bytes: int) -> int:
     return block and (SEQUENCE_BLOCKS + 1) * block + 1
 
 
+def weight_bytes(
+    checkpoint: Checkpoint, spec: ModelSpec, settings: EngineSettings, experts: float
+) -> int:
+    """Returns one copy of a tensor-parallel rank's `spec`, with this many routed experts."""
+    stored = checkpoint.text_config.get("dtype") or checkpoint.text_config.get("torch_dtype")
+    layers = tables = 8.0 * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+    if settings.quantization != "none":
+        layers, tables = bits_per_weight(settings.quantization), bits_per_weight("int8")
+    config = read_quant_config(checkpoint)
+    return footprint.weight_bytes(
+        spec, config, layer_bits=layers, table_bits=tables, tp=settings.tp, experts=experts
+    )
+
+
 def all_weight_bytes(
     checkpoint: Checkpoint,
     spec: ModelSpec,
@@ -69,12 +85,8 @@ def all_weight_bytes(
     # Groups of one size divide the experts alike.
     shards = {size: min(count, size) if shared else count for size, count in Counter(ranks).items()}
     experts = sum(count * math.ceil(spec.num_experts / size) for size, count in shards.items())
-    dense = spec.dense_parameters * (1 if shared else len(ranks))
-    parameters = settings.tp * (dense + experts * spec.expert_parameters)
-    if settings.quantization != "none":
-        return int(parameters * bits_per_weight(settings.quantization) / 8)
-    stored = checkpoint.text_config.get("dtype") or checkpoint.text_config.get("torch_dtype")
-    return parameters * _bytes_of(stored if settings.dtype == "auto" else settings.dtype)
+    copies = 1 if shared else len(ranks)
+    return settings.tp * copies * weight_bytes(checkpoint, spec, settings, experts / copies)
 
 
 def fit(

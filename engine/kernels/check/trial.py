@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...quantization.weight import QuantizedWeight
+from ...quantization.weight import Weight
 from ..arithmetic import Arithmetic
 from ..interface import KernelConfig, Kernels, Matrix
 from ..reference import ReferenceKernels
@@ -25,7 +25,7 @@ class Trial:
         self,
         kernels: Kernels,
         config: KernelConfig,
-        quantize: Callable[[torch.Tensor], QuantizedWeight] | None = None,
+        quantize: Callable[[torch.Tensor], Weight] | None = None,
     ) -> None:
         self.kernels, self.config, self._quantize = kernels, config, quantize
         self.reference = ReferenceKernels(
