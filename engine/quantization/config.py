@@ -82,7 +82,7 @@ def _gptq(config: HFConfig) -> QuantConfig:
         own = HFConfig(config.values | dynamic.section(key).values, config.model)
         pattern = _pattern(config, key.removeprefix("-:").removeprefix("+:"))
         rules.append(Rule(None if key.startswith("-:") else _gptq_scheme(own), (pattern,)))
-    modules = _LINEAR if config.flag("lm_head") else _LAYERS
+    modules: tuple[re.Pattern[str], ...] = _LINEAR if config.flag("lm_head") else _LAYERS
     if steps := config.sequence("modules_in_block_to_quantize"):
         listed = (name for step in steps for name in (step if isinstance(step, list) else [step]))
         modules = (*_containing(listed), *modules[1:])

@@ -9,7 +9,7 @@ import pytest
 from tests.distributed.test_lockstep import logprobs, prompt
 from tests.engine.test_families import CASES
 from tests.support.checkpoints import write_random
-from tests.support.quantized import FORMATS, write_quantized
+from tests.support.quantized import FORMATS, write_original, write_quantized
 from warmturn.common.settings import CommonSettings, EngineSettings
 from warmturn.engine.layers.tensor_parallel import Partition
 from warmturn.worker.startup.loading import load_engine
@@ -44,11 +44,34 @@ def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
     folder = write_random(tmp_path / "model", family, **(settings | SIZES))
     if fp8:
         folder = write_quantized(folder, tmp_path / "fp8", FORMATS["fp8 by block"])
+    found, whole = (logprobs_of(folder, count, backend, tmp_path) for count in (ranks, 1))
+    np.testing.assert_allclose(found, whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["awq", "gptq, zeros, activation order", "W4A16, activation order", "W8A8", "MXFP4", "NVFP4"],
+)
+def test_quantized_ranks_give_the_logits_of_the_dequantized_twin(tmp_path, caplog, name):
+    """The second rank's columns start in the middle of a group of 32."""
+    twin = write_original(tmp_path / "twin", "moe")
+    folder = write_quantized(twin, tmp_path / "quantized", FORMATS[name])
+    found, whole = logprobs_of(folder, 2, "cpu", tmp_path), logprobs_of(twin, 1, "cpu", tmp_path)
+    np.testing.assert_allclose(found, whole, atol=1e-3, rtol=0)
+    assert "are dequantized" not in caplog.text
+
+
+def logprobs_of(folder, ranks, backend, tmp_path):
     common = CommonSettings(model=str(folder))
 
     def load(index, count):
         own = EngineSettings(
-            backend=backend, kv_cache_dtype="float32", kv_tokens=64, threads=1, tp=count
+            backend=backend,
+            kv_cache_dtype="float32",
+            compute_dtype="float32",
+            kv_tokens=64,
+            threads=1,
+            tp=count,
         )
         tp = connect(str(tmp_path / f"store of {count}"), Partition(index, count), on_gpu=False)
         return load_engine(common, own, tp=tp).runner
@@ -62,6 +85,4 @@ def test_ranks_give_the_logits_of_one(tmp_path, case, ranks, backend, fp8):
     with ThreadPoolExecutor(ranks) as threads:
         first, *others = threads.map(load, range(ranks), [ranks] * ranks)
         leader = LeaderRunner(first, lambda step: [threads.submit(follow, o, step) for o in others])
-        found = logprobs(leader.execute(step_for(first)))
-    whole = load(0, 1)
-    np.testing.assert_allclose(found, logprobs(whole.execute(step_for(whole))), atol=1e-4, rtol=0)
+        return logprobs((leader if others else first).execute(step_for(first)))

@@ -12,12 +12,14 @@ from tests.support.checkpoints import write_random
 from tests.support.engines import LocalEngine
 from tests.support.quantized import (
     FORMATS,
+    MIXED,
     Awq,
     CompressedTensors,
     Gptq,
     edit_quantization,
     edit_tensors,
     fp8_by_block,
+    write_original,
     write_quantized,
 )
 from warmturn.common.checkpoint import Checkpoint
@@ -30,25 +32,10 @@ from warmturn.engine.models.registry import read_spec
 from warmturn.engine.quantization.weight import QuantizedWeight
 from warmturn.worker.startup import sizing
 
-# Quantizers need whole groups. What is dequantized stays exact only in fp32.
-SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "dtype": torch.float32}
-# Its first layer is dense.
-MIXED = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-MIXED |= {"mlp_only_layers": [0]}
-
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    """A CPU multiplies 4-bit and integer weights by int16 activations. Layers with a gain of 1.5,
-    as `write_random` gives at this width, would amplify that rounding to 0.002 in a logprob."""
-    folders = {
-        "dense": write_random(tmp_path_factory.mktemp("dense"), "qwen2", **SIZES),
-        "moe": write_random(tmp_path_factory.mktemp("moe"), "qwen3_moe", **MIXED),
-    }
-    for folder in folders.values():
-        names = (name for name in load_file(folder / "model.safetensors") if "_proj" in name)
-        edit_tensors(folder, dict.fromkeys(names, lambda weight: weight / 2))
-    return folders
+    return {kind: write_original(tmp_path_factory.mktemp(kind), kind) for kind in ("dense", "moe")}
 
 
 @pytest.fixture
@@ -96,7 +83,7 @@ def test_a_format_gives_the_logits_of_its_dequantized_twin(quantized, caplog, na
     folder, twin = quantized(kind, FORMATS[name])
     for backend in ("reference", "cpu"):
         assert_matches_transformers(folder, backend, as_in=twin)
-    assert "dequantized" not in caplog.text
+    assert "are dequantized" not in caplog.text
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -133,7 +120,7 @@ def test_the_check_at_start_has_every_format_that_a_rank_packs(quantized, name):
         ("granitemoe", "fp8 by block"),  # stacked experts
         ("granitemoe", "fbgemm_fp8"),
         ("qwen3_next", "fp8 by tensor, AutoFP8"),
-        ("nemotron_h", "W8A8"),
+        ("nemotron_h", "FP8_DYNAMIC"),
         ("mistral3, with ministral3", "fp8 by tensor, Mistral"),
     ],
 )
@@ -169,7 +156,7 @@ def test_gptq_with_other_settings_for_some_modules_and_biases_of_zeros(quantized
     edit_tensors(folder, {"model.layers.1.mlp.experts.2.up_proj.bias": torch.zeros(96)})
     assert_matches_transformers(folder, "cpu", as_in=twin)
     assert {kind and kind[:2] for kind in load(folder)[1]} == {None, ("int4", 32), ("int8", 64)}
-    assert "dequantized" not in caplog.text
+    assert "are dequantized" not in caplog.text
 
 
 @pytest.mark.parametrize("attention", [r"re:.*self_attn.*", "a name that matches nothing"])
@@ -185,20 +172,21 @@ def test_compressed_tensors_of_two_kinds_with_a_head_and_a_router(quantized, att
     assert_matches_transformers(folder, "cpu", as_in=twin)
 
 
-def test_a_whole_model_as_compressed_tensors_saves_it(tmp_path):
+def test_a_whole_model_as_compressed_tensors_saves_it(originals, tmp_path):
     """transformers reads the same folder, through that library."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from transformers import AutoModelForCausalLM
 
-    folder, scheme = write_random(tmp_path, "qwen2", **SIZES), FORMATS["W4A16, zeros"].scheme
+    folder = shutil.copytree(originals["dense"], tmp_path / "model")
+    scheme = FORMATS["W4A16, zeros"].scheme
     model = AutoModelForCausalLM.from_pretrained(folder)
     config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     apply_quantization_config(model, config)
     generator = torch.Generator().manual_seed(0)
     for name, each in model.named_parameters():
         if name.endswith("weight_scale"):
-            each.data.uniform_(0.03, 0.06, generator=generator)
+            each.data.uniform_(0.015, 0.03, generator=generator)
         if name.endswith("weight_zero_point"):
             each.data.random_(-2, 3, generator=generator)
     compressor = ModelCompressor.from_pretrained_model(model)

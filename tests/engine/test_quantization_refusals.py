@@ -5,9 +5,14 @@ import shutil
 import pytest
 import torch
 
-from tests.engine.test_quantization import MIXED, load
-from tests.support.checkpoints import write_random
-from tests.support.quantized import FORMATS, edit_quantization, edit_tensors, write_quantized
+from tests.engine.test_quantization import load
+from tests.support.quantized import (
+    FORMATS,
+    edit_quantization,
+    edit_tensors,
+    write_original,
+    write_quantized,
+)
 from warmturn.common.checkpoint import Checkpoint
 from warmturn.common.errors import StartupError
 from warmturn.engine.models.registry import read_spec
@@ -18,7 +23,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4}
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return write_random(tmp_path_factory.mktemp("original"), "qwen3_moe", **MIXED)
+    return write_original(tmp_path_factory.mktemp("original"), "moe")
 
 
 def compressed(layout="pack-quantized", **weights):

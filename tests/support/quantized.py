@@ -14,11 +14,27 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import edit_json, write_random
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 PROJECTIONS = r"layers\..*(_proj\w*|_linear|\.w\d)\.weight$|experts\.\w+_proj$"
+# Quantizers need whole groups. What is dequantized stays exact only in fp32.
+SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16, "dtype": torch.float32}
+MIXED = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+MIXED |= {"mlp_only_layers": [0]}
+
+
+def write_original(folder, kind):
+    """A `dense` model, or an `moe` whose first layer is dense, that every format can hold.
+
+    A CPU multiplies 4-bit and integer weights by int16 activations. The projections are halved,
+    since `write_random`'s have a gain of 1.5 here, which amplifies that to 0.002 in a logprob.
+    """
+    family, sizes = ("qwen2", SIZES) if kind == "dense" else ("qwen3_moe", MIXED)
+    names = load_file(write_random(folder, family, **sizes) / "model.safetensors")
+    edit_tensors(folder, {name: lambda weight: weight / 2 for name in names if "_proj" in name})
+    return folder
 
 
 def write_quantized(source, folder, writer, *, others=None):
