@@ -11,8 +11,6 @@ from .weight import Code
 
 
 class CompressedInt(QuantMethod):
-    SCALE_SUFFIXES = ("weight_scale", "proj_scale")
-
     @staticmethod
     def code(scheme: Scheme) -> Code:
         return "int4" if scheme.bits == 4 else "int8"

@@ -30,7 +30,6 @@ class _Fp4(QuantMethod):
 class Mxfp4(_Fp4):
     """32 weights share a power of two. gpt-oss has them in `_blocks`, with one more dimension."""
 
-    SCALE_SUFFIXES = ("_scale", "_scales")
     SCALE_TYPES = E8M0
 
     def _check(self) -> None:
@@ -49,7 +48,6 @@ class Nvfp4(_Fp4):
     ModelOpt multiplies by that one, and compressed-tensors divides by it.
     """
 
-    SCALE_SUFFIXES = ("_scale",)
     SCALE_TYPES = ("F8_E4M3",)
     HAS_ROW_SCALES = True
 

@@ -9,7 +9,6 @@ from .weight import Code
 
 
 class Fp8(QuantMethod):
-    SCALE_SUFFIXES = ("_scale_inv", "_scale")  # whatever its name says, it multiplies
     SCALE_TYPES = (*FLOATS, *E8M0)
 
     @staticmethod
@@ -18,7 +17,7 @@ class Fp8(QuantMethod):
 
     def _check(self) -> None:
         self._files.check(self._name, ("F8_E4M3",), (*self._stack, self._outputs, self._inputs))
-        self._scale = self._either(*self.SCALE_SUFFIXES)
+        self._scale = self._either("_scale_inv", "_scale")  # by either name, it multiplies
         self._check_by_group(self._scale, self.SCALE_TYPES)
 
     def _codes(self, rows: range, columns: range, index: int) -> torch.Tensor:

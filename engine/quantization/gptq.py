@@ -14,8 +14,6 @@ _AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # where a word has each of its eigh
 class _Transposed(QuantMethod):
     """`scales` is [groups, outputs], and `qzeros` the same with its outputs packed."""
 
-    SCALE_SUFFIXES = (".scales",)
-
     @staticmethod
     def code(scheme: Scheme) -> Code:
         return "int4" if scheme.bits == 4 else "int8"

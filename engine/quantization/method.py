@@ -1,5 +1,6 @@
 """What all formats share: checking one stored matrix, and reading a rank's part of it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import ClassVar
@@ -13,6 +14,7 @@ from .weight import NO_INPUT, Code, QuantizedWeight
 
 E8M0 = ("U8", "F8_E8M0")  # a scale that is a power of two, with a bias of 127
 _WHOLE_ROW_MULTIPLE = 64
+_WEIGHT_SCALES = re.compile(r"(weight|proj)_scale(s|_inv)?$|\.scales$")
 
 
 class QuantMethod(ABC):
@@ -23,7 +25,6 @@ class QuantMethod(ABC):
     unpacks them. This class cuts their groups to a tensor-parallel rank's columns.
     """
 
-    SCALE_SUFFIXES: ClassVar[tuple[str, ...]]
     SCALE_TYPES: ClassVar[Collection[str]] = FLOATS
     HAS_ROW_SCALES: ClassVar[bool] = False
 
@@ -43,7 +44,7 @@ class QuantMethod(ABC):
     @classmethod
     def scale_types(cls, files: TensorFiles) -> list[torch.dtype]:
         """The types in which this checkpoint's scales of this format are kept."""
-        stored = {files[name].dtype for name in files if name.endswith(cls.SCALE_SUFFIXES)}
+        stored = {files[name].dtype for name in files if _WEIGHT_SCALES.search(name)}
         found = (each for each in cls.SCALE_TYPES if each in stored)
         return [torch.bfloat16 if each in E8M0 else TYPES[each] for each in found]
 
@@ -55,7 +56,8 @@ class QuantMethod(ABC):
         group, order = group or whole_row_group(len(columns)), None
         if ordered:
             order, sources = sorted_by_group(stored_groups, group)
-            codes = codes.index_select(1, order.clamp(min=0))
+            # With torch's index_select, reading such a matrix takes four times as long.
+            codes = torch.from_numpy(codes.numpy().take(order.clamp(min=0).numpy(), axis=1))
         else:
             sources = stored_groups[::group]
         if len(sources) != self._groups or columns.start or ordered:

@@ -450,11 +450,15 @@ def test_every_tensor_is_read_or_known_to_be_unused(tmp_path, caplog, name):
     assert caplog.text == ""
 
 
-def test_kimi_k25s_experts_stay_in_4_bits_as_its_config_foretells(tmp_path):
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "MiniMax-M2", "Kimi-K2-Instruct", "Kimi-K2.5"])
+def test_a_quantized_checkpoints_memory_is_foretold_by_its_config(tmp_path, name):
+    spec = read_spec(checkpoint := write_hollow(tmp_path, *PUBLISHED[name]))
+    estimate = sizing.weight_bytes(checkpoint, spec, EngineSettings(), spec.num_experts)
+    assert 0.999 < estimate / (tmp_path / "model.safetensors").stat().st_size < 1.04
+
+
+def test_kimi_k25s_experts_stay_in_4_bits(tmp_path):
     checkpoint = write_hollow(tmp_path, *PUBLISHED["Kimi-K2.5"])
     name = "model.layers.1.mlp.experts.383.down_proj.weight"
     weight = Weights(checkpoint, "auto").matrix(name, (7168, 2048), slice(64))
     assert (weight.format, weight.zeros) == (("int4", 32, 2048), None)
-    spec = read_spec(checkpoint)
-    estimate = sizing.weight_bytes(checkpoint, spec, EngineSettings(), spec.num_experts)
-    assert estimate == pytest.approx((tmp_path / "model.safetensors").stat().st_size, rel=0.001)

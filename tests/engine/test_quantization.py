@@ -30,7 +30,7 @@ from warmturn.engine.layers.tensor_parallel import Partition, TPRank
 from warmturn.engine.layers.weights import Weights
 from warmturn.engine.models.registry import read_spec
 from warmturn.engine.quantization.weight import QuantizedWeight
-from warmturn.worker.startup import sizing
+from warmturn.worker.startup import loading, sizing
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,8 @@ def load(folder, part=None):
     return model, kernels.kinds
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+# The MoE model has a dense layer too.
+@pytest.mark.parametrize("kind", [pytest.param("dense", marks=pytest.mark.long), "moe"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_gives_the_logits_of_its_dequantized_twin(quantized, caplog, name, kind):
     folder, twin = quantized(kind, FORMATS[name])
@@ -111,6 +112,15 @@ def test_the_check_at_start_has_every_format_that_a_rank_packs(quantized, name):
         for sample in samples:
             assert sample.shape == plain.shape
             assert 0.005 < sample.dequantize().std() < 0.02
+
+
+def test_a_worker_checks_its_kernels_on_quantized_and_plain_matrices(quantized, monkeypatch):
+    configs, load_kernels = [], loading.load_kernels
+    monkeypatch.setattr(
+        loading, "load_kernels", lambda *given: configs.append(given[2]) or load_kernels(*given)
+    )
+    LocalEngine(folder := quantized("dense", FORMATS["awq"])[0])
+    assert {kind_of(each(torch.randn(8, 96))) for each in configs[0].quantizers} == load(folder)[1]
 
 
 @pytest.mark.parametrize(
