@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.interface import Batch, ExpertWeights, Kernels
-from ..quantization.rounding import Rounding
 from ..quantization.weight import dequantized
+from ..quantization.widths import Rounding
 from ..spec import ExpertShard, ModelSpec
 from ..weight_cache.packing import UNCACHED, Packer, WeightSource
 from .activations import Activations

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.interface import Kernels, Matrix
-from ..quantization.rounding import Rounding, rounded
+from ..quantization.rounding import rounded
 from ..quantization.weight import Weight, fuse
+from ..quantization.widths import Rounding
 from ..spec import Activation, ModelSpec, is_gated
 from ..weight_cache.packing import Packer
 from .tensor_parallel import WHOLE, Partition, TPRank

@@ -1,24 +1,15 @@
 """`--quantization`: rounds weights as they load, with no calibration data."""
 
-from typing import Literal
-
 import torch
 from torch.nn import functional
 
 from .weight import QuantizedWeight, Weight, dequantized, fuse
+from .widths import GROUPS, Rounding, bits_per_weight
 
-Rounding = Literal["int8", "int4", "fp8"]
-
-# This many adjacent weights of an output share a bf16 scale.
-GROUPS: dict[Rounding, int] = {"int8": 64, "int4": 32, "fp8": 128}
 # The codes that a group's largest weight is tried at. Beyond 8 it is clipped, for finer steps.
 _INT4_PEAKS = (8.0, 8.6, 7.4, 9.2)
 _SLAB_VALUES = 1 << 16  # a slab and its temporaries stay in a core's cache
 _GPU_SLAB_VALUES = 1 << 24
-
-
-def bits_per_weight(rounding: Rounding) -> float:
-    return (4 if rounding == "int4" else 8) + 16 / GROUPS[rounding]
 
 
 def rounded(weight: Weight, rounding: Rounding, device: torch.device) -> QuantizedWeight:

@@ -14,7 +14,8 @@ from warmturn.common.settings import EngineSettings
 from warmturn.engine.kernels import panels
 from warmturn.engine.kernels.backends import load_kernels
 from warmturn.engine.kernels.interface import KernelConfig
-from warmturn.engine.quantization.rounding import GROUPS, rounded
+from warmturn.engine.quantization.rounding import rounded
+from warmturn.engine.quantization.widths import GROUPS
 from warmturn.wire.pages import format_difference
 from warmturn.worker.startup import sizing
 

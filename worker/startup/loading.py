@@ -17,7 +17,8 @@ from ...engine.layers.decoder import Decoder
 from ...engine.layers.tensor_parallel import NO_TP, TPRank
 from ...engine.layers.weights import Weights
 from ...engine.models.registry import read_spec
-from ...engine.quantization.rounding import Rounding, rounded
+from ...engine.quantization.rounding import rounded
+from ...engine.quantization.widths import Rounding
 from ...engine.runner import ModelRunner
 from ...kvtransfer.pages import Pages
 from ...wire import worker_pb2 as pb

@@ -15,7 +15,7 @@ from ...common.settings import EngineSettings
 from ...engine.cache_groups import SEQUENCE_BLOCKS
 from ...engine.quantization import footprint
 from ...engine.quantization.config import read_quant_config
-from ...engine.quantization.rounding import bits_per_weight
+from ...engine.quantization.widths import bits_per_weight
 from ...engine.spec import ModelSpec
 from ...wire.pages import PAGE_TOKENS, pages_for
 
