@@ -1,5 +1,6 @@
 """`warmturn prefill` and `warmturn decode`."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -49,8 +50,12 @@ def run(
     engine = take_portion(engine, local_rank, local_size)
     if local_rank > 0:  # the ports that were given are for the first rank on this host
         common, liveness = replace(common, port=0), replace(liveness, probe_port=None)
+    # Importing torch makes objects that all stay, and collecting among them would take 0.3 s.
+    gc.disable()
     from ..worker.server import run_worker
 
+    gc.freeze()
+    gc.enable()
     reports = (process.report_listening, process.report_stalled)
     process.run(
         run_worker(

@@ -1,7 +1,9 @@
 """A thin, typed layer over a NIXL agent. Only one thread may use it."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,24 +24,49 @@ class PendingRead:
     done: bool
 
 
+@contextlib.contextmanager
+def warming_up_ucx(loopback: bool) -> Iterator[None]:
+    """Makes and drops an agent for host memory on another thread, while the block runs.
+
+    A process's first agent takes 0.5 s where UCX must time the CPU's clock. The next takes 0.05 s.
+    """
+
+    def make() -> None:
+        with contextlib.suppress(Exception):  # `Agent` fails in the same way, and reports it
+            _new_agent("warm-up")
+
+    _configure(loopback, on_gpu=False)
+    thread = threading.Thread(target=make, name="ucx", daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def _configure(loopback: bool, on_gpu: bool) -> None:
+    if loopback:
+        # Left alone, UCX listens on every interface.
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # cuda_ipc reads another process's GPU memory; without cuda_copy UCX can use none.
+        gpu_transports = ",cuda_copy,cuda_ipc" if on_gpu else ""
+        os.environ.setdefault("UCX_TLS", "sm,tcp,self" + gpu_transports)
+    # Failures reach our own log, with their request.
+    os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
+    os.environ.setdefault("UCX_LOG_LEVEL", "error")
+
+
+def _new_agent(name: str) -> Any:
+    import nixl
+
+    # NIXL's own progress thread would spin on a core. `Transport` calls `progress`.
+    return nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"]))
+
+
 class Agent:
     def __init__(self, name: str, pool: Pages, loopback: bool) -> None:
-        if loopback:
-            # Left alone, UCX listens on every interface.
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
-            # cuda_ipc reads another process's GPU memory; without cuda_copy UCX can use none.
-            gpu_transports = ",cuda_copy,cuda_ipc" if pool.on_gpu else ""
-            os.environ.setdefault("UCX_TLS", "sm,tcp,self" + gpu_transports)
-        # Failures reach our own log, with their request.
-        os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")
-        os.environ.setdefault("UCX_LOG_LEVEL", "error")
+        _configure(loopback, pool.on_gpu)
         try:
-            import nixl
-
             pool.attach()
-            # NIXL's own progress thread would spin on a core. `Transport` calls `progress`.
-            config = nixl.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
-            self._agent = nixl.nixl_agent(name, config)
+            self._agent = _new_agent(name)
             self.register(pool)
             metadata = self._agent.get_agent_metadata()
         except Exception as error:  # NIXL's errors share no base class

@@ -18,6 +18,7 @@ from ..wire.pages import pages_for
 _FEATURES = len(Work().features())
 _STEPS_KEPT = 16  # in each bucket
 _CALIBRATION_WEIGHT = 0.05
+_SHORT_STEP_SECONDS = 0.1
 _REFIT_SECONDS = 0.5
 # A step that took many times its prediction was probably descheduled, and counts for no more.
 _OUTLIER = 4
@@ -78,14 +79,21 @@ class CostFit:
                 chunks.append(Chunk(start, tokens, pages, metadata if samples else None))
             return SchedulerOutput(chunks=chunks)
 
-        steps = [step_of(1, 0, 1, True), step_of(8, 0, 1, True), step_of(8, length - 1, 1, True)]
-        steps += [step_of(1, 0, max(most // part, 1), False) for part in (12, 4, 1)]
-        steps += [step_of(1, length - most, most, False)]
-        for step in steps:
-            seconds = _time(execute, step)
-            if seconds < 0.1:  # the first run records the step and faults its memory in
-                seconds = min(seconds, _time(execute, step), _time(execute, step))
-            self._calibration.append(_row(step.work(), seconds))
+        def measure(step: SchedulerOutput) -> float:
+            # The first run records the step and faults its memory in, so a short one is repeated.
+            runs = [_time(execute, step)]
+            while len(runs) < 3 and sum(runs) < _SHORT_STEP_SECONDS:
+                runs.append(_time(execute, step))
+            self._calibration.append(_row(step.work(), min(runs)))
+            return min(runs)
+
+        for sequences, start in ((1, 0), (8, 0), (8, length - 1)):
+            measure(step_of(sequences, start, 1, True))
+        measure(step_of(1, 0, max(most // 12, 1), False))
+        if measure(step_of(1, 0, max(most // 4, 1), False)) > _SHORT_STEP_SECONDS:
+            most = max(most // 2, 1)  # or the last two steps would delay the start by a second
+        measure(step_of(1, 0, most, False))
+        measure(step_of(1, length - most, most, False))
         self._fit()
 
     def observe_step(self, work: Work, seconds: float, repeats: int = 1) -> None:

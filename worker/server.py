@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from ..common.addresses import is_loopback, join_address, listen
@@ -12,6 +13,7 @@ from ..common.errors import StartupError
 from ..common.heap import keep_heap_trimmed
 from ..common.settings import CommonSettings, EngineSettings, LivenessSettings
 from ..engine.distributed.mesh import RankInfo
+from ..kvtransfer.agent import warming_up_ucx
 from ..wire import rpc
 from ..wire import worker_pb2 as pb
 from ..wire.credentials import Credentials
@@ -48,8 +50,9 @@ async def run_worker(
         probes = listen(common.host, liveness.probe_port, "--probe-port")
         serve_probes(probes, lambda: worker.phase if worker else pb.STARTING, scrapes.answer)
         log.info("probes are at http://%s", join_address(common.host, probes.getsockname()[1]))
-    tp_group = await start_tp_group(common, settings, rank_info)
     connect, loopback = partial(rpc.WorkerClient, credentials=credentials), is_loopback(common.host)
+    with warming_up_ucx(loopback) if settings.device == "cpu" else nullcontext():
+        tp_group = await start_tp_group(common, settings, rank_info)
     service = new_service(
         WorkerResources(role, tp_group, rank_info, connect, loopback, liveness.stall_seconds)
     )

@@ -18,7 +18,8 @@ from ..routing.prefix_index import ClusterPrefixIndex
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 1.0
+# A lost worker is tried often for as long as a restart takes, and then once a second.
+_QUICK_RETRIES, _QUICK_RETRY_SECONDS, _RETRY_SECONDS = 100, 0.1, 1.0
 _TICK_SECONDS = 0.25
 _RECALL_SECONDS = _FINISH_SECONDS = 1.0
 
@@ -92,7 +93,7 @@ class WorkerLink(WorkerView):
             self._become(*self._judge())
 
     async def watch(self) -> NoReturn:
-        retry = _FIRST_RETRY_SECONDS
+        failures = 0
         while True:
             following = asyncio.create_task(self._follow_updates())
             silent = asyncio.create_task(self._until_silent())
@@ -101,8 +102,7 @@ class WorkerLink(WorkerView):
             finally:
                 following.cancel()
                 silent.cancel()
-            retry = min(2 * retry, _LONGEST_RETRY_SECONDS)
-            retry = _FIRST_RETRY_SECONDS if self.connected else retry
+            failures = 0 if self.connected else failures + 1
             if following.done():
                 self._on_lost(following.result())
             else:
@@ -110,7 +110,9 @@ class WorkerLink(WorkerView):
                 # TCP would cling to a connection that was cut off for many minutes.
                 await self._hang_up()
                 self.client = rpc.WorkerClient(self.address, self._credentials)
-            await asyncio.sleep(retry)
+            await asyncio.sleep(
+                _QUICK_RETRY_SECONDS if failures < _QUICK_RETRIES else _RETRY_SECONDS
+            )
 
     async def refresh(self, seconds: float) -> None:
         """Fetches a report now, without waiting for the next update."""
