@@ -15,7 +15,7 @@ x-warmturn: &warmturn
     HF_TOKEN:
   volumes:
     - ./config.yaml:/etc/warmturn/config.yaml:ro
-    - cache:/cache
+    - cache:/cache # the workers map one copy of the packed weights from here
   read_only: true
   tmpfs: ["/tmp:exec"]
   cap_drop: [ALL]

@@ -32,7 +32,8 @@ huggingFaceToken:
   existingSecret: ""
   key: token
 
-# Downloaded models and compiled kernels, at /cache. By default each pod has its own, and loses it.
+# Downloaded models, packed weights and compiled kernels, at /cache. By default each pod has its own,
+# and loses it.
 modelCache:
   volume: {} # any volume source, such as {persistentVolumeClaim: {claimName: models}}
   claim: # or one claim for all pods, which is deleted with the release

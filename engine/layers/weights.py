@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors one at a time, checking each against the model's shape."""
 
-import logging
 import math
 import re
 
@@ -16,9 +15,8 @@ from ..quantization.samples import Sampler, samplers
 from ..quantization.weight import QuantizedWeight, Weight, dequantized
 from ..spec import ModelSpec
 from ..tensor_files import FLOATS, TYPES, TensorFiles
+from ..weight_cache.load_warnings import LoadWarnings
 from .tensor_parallel import Partition
-
-log = logging.getLogger(__name__)
 
 EMBEDDINGS = "model.embed_tokens.weight"
 
@@ -40,7 +38,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self._model, self._config = checkpoint.name, read_quant_config(checkpoint)
         self._files = files = TensorFiles(checkpoint)
-        self._warned: set[str] = set()
+        self.warnings = LoadWarnings(checkpoint.name)
         self.dtype: torch.dtype
         if dtype != "auto":
             self.dtype = getattr(torch, dtype)
@@ -82,7 +80,8 @@ class Weights:
         scale = float(self.vector(name, *stored.shape).max()) if stored.size else 0.0
         if 0 < scale < math.inf:
             return scale
-        self._warn("kv", f"{name} is {scale}, so it is not used, nor is any other such KV scale")
+        problem = f"{name} is {scale}, so it is not used, nor is any other such KV scale"
+        self.warnings.warn("kv", problem)
         return 1.0
 
     def is_mxfp4(self, name: str) -> bool:
@@ -97,7 +96,8 @@ class Weights:
         """Dequantizes a weight that cannot be kept as it is, and says so once for each reason."""
         if isinstance(weight, QuantizedWeight):
             kind = str(self.dtype).removeprefix("torch.")
-            self._warn(why, f"weights are dequantized to {kind}, and take more memory, as {why}")
+            problem = f"weights are dequantized to {kind}, and take more memory, as {why}"
+            self.warnings.warn(why, problem)
         return dequantized(weight, self.dtype)
 
     def samplers(self, spec: ModelSpec, part: Partition) -> list[Sampler]:
@@ -143,8 +143,3 @@ class Weights:
             files = self._files
             return files[name].dtype not in TYPES or bool(files.whole(name).float().any())
         return True
-
-    def _warn(self, topic: str, problem: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            log.warning("%s: %s", self._model, problem)

@@ -8,6 +8,8 @@ from ...common.checkpoint import Checkpoint
 from ..hf_config import HFConfig
 from .scheme import QuantConfig, Rule, Scheme
 
+OWN_QUANT_FILE = "hf_quant_config.json"
+
 _LAYERS = (re.compile(r"model\.layers\."),)
 _LINEAR = (*_LAYERS, re.compile("lm_head$"))
 _MODULE_CLASSES = {"Linear": _LINEAR, "Embedding": (re.compile(r"model\.embed_tokens"),)}
@@ -37,7 +39,7 @@ def read_quant_config(checkpoint: Checkpoint) -> QuantConfig:
     key = "quantization_config" if model.get("quantization_config") else "compression_config"
     config = model.section(key)
     if not config.values:  # ModelOpt once wrote only a file of its own
-        own = HFConfig(checkpoint.read_json("hf_quant_config.json"), checkpoint.name)
+        own = HFConfig(checkpoint.read_json(OWN_QUANT_FILE), checkpoint.name)
         return _modelopt(own) if own.values else QuantConfig()
     is_modelopt = config.get("quant_algo") or config.get("quantization")
     method = str(config.get("quant_method", "modelopt" if is_modelopt else "no quant_method"))

@@ -14,6 +14,7 @@ import xxhash
 from ...common.progress import ProgressLog, format_bytes
 from .file import FORMAT_VERSION, DamagedFile, WeightFile, WeightFileWriter
 from .folder import CacheEntry, CacheFolder, EntryName, digest, warn_unshared
+from .load_warnings import LoadWarnings
 from .packing import Built, Packer, WeightSource
 from .records import MappedPacker, RecordingPacker
 
@@ -27,12 +28,20 @@ class WeightCache(WeightSource):
     way. Whatever goes wrong with the cache, the part is packed in this process's own memory.
     """
 
-    def __init__(self, folder: CacheFolder, model: str, layout: object, checkpoint: object) -> None:
+    def __init__(
+        self,
+        folder: CacheFolder,
+        warnings: LoadWarnings,
+        model: str,
+        layout: object,
+        checkpoint: object,
+    ) -> None:
         """With the code, the last three decide every byte. `model` is an `EntryName`'s.
 
         `layout` tells apart the entries that may be wanted side by side. An entry with another
         `checkpoint` is stale. Both are JSON values.
         """
+        self._warnings = warnings
         self._folder, self._model, self._layout = folder, model, layout
         self._version = digest(FORMAT_VERSION, _code_digest(), checkpoint)
         self._writes = True
@@ -54,6 +63,8 @@ class WeightCache(WeightSource):
             return super().load(part, parameters, build)
         with contextlib.suppress(OSError):  # the limit may have been lowered
             self._folder.make_room(0)
+        for topic, problem in file.warnings.items():
+            self._warnings.warn(topic, problem)
         return build(MappedPacker(file))
 
     def stop_writing(self) -> None:
@@ -73,7 +84,7 @@ class WeightCache(WeightSource):
         except FileNotFoundError:
             return None
         except DamagedFile as error:
-            log.warning("discarding %s: %s", entry.path, error)
+            log.warning("discarding %s: %s", entry.path, str(error))
             entry.delete()
             return None
         log.debug("mapped %s from %s%s", part, entry.path, ", and verified it" * verify)
@@ -97,7 +108,7 @@ class WeightCache(WeightSource):
             writer = WeightFileWriter(descriptor)
             progress = ProgressLog(f"packing {part}", parameters, in_bytes=False)
             build(packer := RecordingPacker(progress, writer, reserve))
-            writer.finish(str(name), packer.records)
+            writer.finish(str(name), packer.records, self._warnings.given)
         if parameters:
             size, seconds = format_bytes(writer.size), time.monotonic() - began
             log.info("packed %s into %s: %s in %.1f s", part, self._folder.path, size, seconds)

@@ -49,8 +49,8 @@ class WeightFileWriter:
             self._add(part)
         return offset
 
-    def finish(self, key: str, records: list[Any]) -> None:
-        index = json.dumps({"key": key, "records": records}).encode()
+    def finish(self, key: str, records: list[Any], warnings: dict[str, str]) -> None:
+        index = json.dumps({"key": key, "records": records, "warnings": warnings}).encode()
         checksums = self._checksum.digest(), xxhash.xxh3_128_digest(index)
         self._add(index + _TRAILER.pack(self.size, *checksums))
         self._write(self._run[: self.size % _RUN_BYTES])
@@ -98,6 +98,7 @@ class WeightFile:
         if index["key"] != key:
             raise DamagedFile("it holds other weights")
         self.records: list[Any] = index["records"]
+        self.warnings: dict[str, str] = index["warnings"]
 
     def load(self, verify: bool, on_read: Callable[[int], None]) -> None:
         """Makes every page resident, and with `verify` checks the bytes. Raises DamagedFile."""

@@ -146,9 +146,10 @@ class CacheFolder:
         self._check_room(size, total, capacity)
 
     def tidy(self, current: EntryName) -> None:
-        """Evicts the other versions of an entry, and whatever killed writers have left."""
+        """Evicts the model's entries of other versions, and whatever killed writers have left."""
         for each in self.entries():
-            if each.name != current and (each.name[:2] == current[:2] or not each.whole):
+            stale = each.name.model == current.model and each.name.version != current.version
+            if stale or (not each.whole and each.name != current):
                 self._evict(each)
 
     @contextlib.contextmanager

@@ -19,6 +19,7 @@ from ...engine.kernels.interface import Kernels
 from ...engine.layers.decoder import Decoder
 from ...engine.layers.tensor_parallel import TPRank
 from ...engine.layers.weights import Weights
+from ...engine.quantization.config import OWN_QUANT_FILE
 from ...engine.runner import ModelRunner
 from ...engine.spec import ModelSpec
 from ...engine.weight_cache.cache import WeightCache
@@ -88,11 +89,13 @@ class CpuPlatform(_Platform):
     def weight_source(self, kernels: Kernels, weights: Weights, tp: TPRank) -> WeightSource:
         if not self._folder or not kernels.weight_layout:
             return UNCACHED
+        configs = self.checkpoint.config_digest(), self.checkpoint.read_json(OWN_QUANT_FILE)
         return WeightCache(
             self._folder,
+            weights.warnings,
             weight_sharing.model_digest(self.checkpoint, self.settings),
             layout=[kernels.weight_layout, tp.partition.index],
-            checkpoint=[self.checkpoint.config_digest(), weights.file_stamps()],
+            checkpoint=[configs, weights.file_stamps()],
         )
 
     def start(self, model: Decoder, kernels: Kernels, kv_dtype: torch.dtype) -> RunnerSetup:
