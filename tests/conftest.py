@@ -7,8 +7,6 @@ import pytest
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # tests/gpu is for that
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-# Tests compare with fp32 oracles. Those of the default arithmetic ask for it.
-os.environ["WARMTURN_COMPUTE_DTYPE"] = "float32"
 pytest.register_assert_rewrite("tests.support")
 
 _DOWNLOADS = {

@@ -42,6 +42,6 @@ class Arithmetic:
             return x.to(kind).float()
         width = x.shape[-1]
         span = math.gcd(form.group, _LONGEST_SPAN) if kind == torch.int8 else width
-        spans = functional.pad(x, (0, -width % span)).unflatten(-1, (-1, span))
+        spans = torch.unflatten(functional.pad(x, (0, -width % span)), -1, (-1, span))
         unit = (spans.abs().amax(-1, keepdim=True) / torch.iinfo(kind).max).clamp(min=1e-30)
         return ((spans * (1 / unit)).round() * unit).flatten(-2)[..., :width]

@@ -61,8 +61,8 @@ def _panels(rows: torch.Tensor, gated: bool, lanes: int, multiple: int) -> torch
     padding = (0, -halves.shape[2] % multiple, 0, -halves.shape[1] % (lanes * (2 - gated)))
     halves = (functional.pad(halves, padding) if any(padding) else halves).view(rows.dtype)
     if gated:
-        return halves.unflatten(1, (-1, lanes)).transpose(0, 1)
-    return halves[0].unflatten(0, (-1, 2, lanes))
+        return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1)
+    return torch.unflatten(halves[0], 0, (-1, 2, lanes))
 
 
 def _lines(panels: torch.Tensor, turn: int, width: int) -> torch.Tensor:
@@ -70,4 +70,4 @@ def _lines(panels: torch.Tensor, turn: int, width: int) -> torch.Tensor:
     if width > 1:
         dense = panels if panels.stride(3) == 1 else panels.contiguous()
         panels = dense.view(_WORDS[width * panels.itemsize])
-    return panels.unflatten(3, (-1, _PLANES, turn // width)).permute(4, 0, 3, 5, 1, 2)
+    return torch.unflatten(panels, 3, (-1, _PLANES, turn // width)).permute(4, 0, 3, 5, 1, 2)

@@ -77,7 +77,7 @@ def spoil(monkeypatch, kernel):
     monkeypatch.setattr(CpuKernels, kernel, wrong)
 
 
-@pytest.mark.parametrize("kernel", sorted(Kernels.__abstractmethods__ - {"pack", "record"}))
+@pytest.mark.parametrize("kernel", sorted(Kernels.__abstractmethods__ - {"_lay_out", "record"}))
 def test_any_wrong_kernel_is_named_and_stops_a_backend_that_was_asked_for(monkeypatch, kernel):
     spoil(monkeypatch, kernel)
     with pytest.raises(

@@ -36,6 +36,8 @@ class Process:
         self._log = Path(self._folder.name, "log")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMTURN_")}
         self._log.touch()
+        # Most tests compare with fp32 oracles. Those of the default arithmetic ask for it.
+        inherited["WARMTURN_COMPUTE_DTYPE"] = "float32"
         self.process = self._start(list(map(str, arguments)), inherited | (env or {}), python, cwd)
         self._pattern = r"ready at http://(\S+)" if arguments[0] == "serve" else None
 

@@ -37,7 +37,7 @@ void store_latent(const StoreLatent& a) {
       const int64_t position = a.batch.positions[row];
       const int64_t page = a.batch.pages[a.batch.tables[row] + position / kPageTokens];
       Element* stored = head_in_page<Element>(a.cache, page, 0) + position % kPageTokens * dim;
-      for (int64_t i = 0; i < dim; ++i) narrow(stored + i, latent[i]);
+      narrow_all(stored, 1, latent, dim);
     });
   });
 }

@@ -89,22 +89,29 @@ INLINE Floats activate(Gate kind, Floats gate, Floats up) {
 }
 
 // Applies bias, gate, scale and residual to a tile's sums and writes them out.
-void finish_tile(const Linear& a, Floats (*sums)[2], int64_t expert, int64_t first, int64_t rows,
-                 int64_t panel) {
-  const int64_t outputs = a.matrix.outputs;
-  const float* biases = a.bias ? a.bias + expert * outputs * (1 + a.matrix.gated()) : nullptr;
-  for (int half = 0; half < (a.matrix.gated() ? 1 : 2); ++half) {
-    const int64_t column = (a.matrix.gated() ? panel : 2 * panel + half) * kLanes, left = outputs - column;
-    const Floats bias = biases ? load_up_to(biases + column, left) : Floats{};
-    const Floats up_bias =
-        biases && a.matrix.gated() ? load_up_to(biases + outputs + column, left) : Floats{};
-    for (int64_t row = 0; row < rows; ++row) {
-      float* out = a.out + (first + row) * outputs + column;
-      Floats value = sums[row][half] + bias;
-      if (a.matrix.gated()) value = activate(a.matrix.gate, value, sums[row][1] + up_bias);
-      if (a.matrix.gate == Gate::relu2) value = select(value < 0.0f, Floats{}, value * value);
-      value *= float(a.scale);
-      store_up_to(out, a.accumulate ? value + load_up_to(out, left) : value, left);
+void finish_tile(const Linear& a, Floats (*__restrict sums)[2], int64_t expert, int64_t first,
+                 int64_t rows, int64_t panel) {
+  const bool gated = a.matrix.gated(), accumulate = a.accumulate;
+  const int64_t outputs = a.matrix.outputs, start = panel * (gated ? kLanes : kPanel);
+  for (int half = 0; a.bias && half < 2; ++half) {
+    const int64_t column = start + (gated ? 0 : half * kLanes);
+    const float* biases = a.bias + (gated ? 2 * expert + half : expert) * outputs;
+    const Floats bias = load_up_to(biases + column, outputs - column);
+    for (int64_t row = 0; row < rows; ++row) sums[row][half] += bias;
+  }
+  const Gate gate = a.matrix.gate;
+  for (int64_t row = 0; gated && row < rows; ++row) {
+    sums[row][0] = activate(gate, sums[row][0], sums[row][1]);
+  }
+  const Floats scale = splat(a.scale);
+  for (int half = 0; half < 2 - gated; ++half) {
+    const int64_t column = start + half * kLanes, left = outputs - column;
+    float* out = a.out + first * outputs + column;
+    for (int64_t row = 0; row < rows; ++row, out += outputs) {
+      Floats value = sums[row][half];
+      if (gate == Gate::relu2) value = select(value < 0.0f, Floats{}, value * value);
+      value *= scale;
+      store_up_to(out, accumulate ? value + load_up_to(out, left) : value, left);
     }
   }
 }
@@ -122,6 +129,11 @@ void multiply_panel(const Linear& a, const Geometry& geometry, const float* x, c
     const Prefetch ahead = tiles == 1 ? Prefetch{panel.start + kAheadBytes, turn}
                                       : Prefetch{panel.start + bytes + bytes * tile / tiles,
                                                  divide_up(turn, tiles)};
+    // The results go to a line or two of each row, which the processor cannot foresee.
+    const float* out = a.out + (block.first + start) * a.matrix.outputs + index * geometry.panel_outputs;
+    for (int64_t row = 0; row < rows; ++row, out += a.matrix.outputs) {
+      __builtin_prefetch(out, 0, 2), __builtin_prefetch(out + geometry.panel_outputs - 1, 0, 2);
+    }
     Floats sums[kTileRows][2];
     with_constant<kTileRows>(rows, [&](auto count) {
       Tile::template multiply<count()>(sums, x + start * row_floats, panel, ahead);

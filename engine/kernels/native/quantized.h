@@ -12,7 +12,7 @@ struct Float8Turn {
 
   template <int Rows>
   static INLINE void add(Sum (&low)[Rows], Sum (&high)[Rows], const float* x, const char* codes) {
-    _Pragma("GCC unroll 2") for (int line = 0; line < kTurn; ++line) {
+    UNROLL for (int line = 0; line < kTurn; ++line) {
       const Byte* bytes = reinterpret_cast<const Byte*>(codes) + line * kPanel;
       add_line<kTurn>(low, high, x + line, load(bytes), load(bytes + kLanes));
     }
@@ -40,7 +40,7 @@ struct Float8PairTurn {
 
   template <int Rows>
   static INLINE void add(Sum (&low)[Rows], Sum (&high)[Rows], const float* x, const char* codes) {
-    _Pragma("GCC unroll 2") for (int line = 0; line < kTurn / 2; ++line, codes += 2 * kPanel) {
+    UNROLL for (int line = 0; line < kTurn / 2; ++line, codes += 2 * kPanel) {
       add_line<kTurn / 2>(low, high, x + line, widened(codes), widened(codes + kPanel));
     }
   }
@@ -87,7 +87,7 @@ struct QuantizedTile {
 
   struct RowSpan {
     float unit;      // the worth of a 1. An int16 row has the same in all its spans.
-    int32_t offset;  // -(the sum of the values), times the zero point if the matrix has only one
+    int32_t offset;  // -(the sum of the values), times the default zero point
   };
 
   static int64_t row_floats(const Geometry& geometry) {
@@ -101,25 +101,29 @@ struct QuantizedTile {
     const int64_t depth = geometry.depth, span = geometry.span, stride = rows * kTurnFloats;
     float* to = tile + row * kTurnFloats;
     if constexpr (kIntegers) {
-      typedef Row Narrowed __attribute__((vector_size(LANES * sizeof(Row))));
+      RowSpan* const spans = reinterpret_cast<RowSpan*>(tile + depth / kTurn * stride) + row;
       const auto unit_of = [](const float* values, int64_t count) {
         return std::max(largest_magnitude(values, count) / std::numeric_limits<Row>::max(), 1e-30f);
       };
-      RowSpan* spans = reinterpret_cast<RowSpan*>(tile + depth / kTurn * stride) + row;
-      const int zero = matrix.zeros ? 1 : Panel::default_zero(matrix);
+      // Two passes, since one would be a long chain of dependent operations for each span.
       const float whole = sizeof(Row) == 1 ? 0 : unit_of(from, depth);
-      for (const float* end = from + depth; from < end; spans += rows) {
-        const float unit = sizeof(Row) == 1 ? unit_of(from, span) : whole, inverse = 1 / unit;
+      RowSpan* own = spans;
+      for (int64_t start = 0; start < depth; start += span, own += rows) {
+        own->unit = sizeof(Row) == 1 ? unit_of(from + start, span) : whole;
+      }
+      const int zero = Panel::default_zero(matrix);
+      own = spans;
+      for (const float* end = from + depth; from < end; own += rows) {
+        const Floats inverse = splat(1 / own->unit);
         Ints totals{};
         for (int64_t done = 0; done < span; done += kTurn, from += kTurn, to += stride) {
           UNROLL for (int i = 0; i < kTurn; i += kLanes) {
             const Ints values = nearest(load(from + i) * inverse);
-            const Narrowed narrowed = __builtin_convertvector(values, Narrowed);
-            std::memcpy(reinterpret_cast<Row*>(to) + i, &narrowed, sizeof narrowed);
+            store_narrowed(reinterpret_cast<Row*>(to) + i, values);
             totals += values;
           }
         }
-        *spans = {unit, int32_t(uint32_t(fold(totals, [](auto a, auto b) { return a + b; })) * -zero)};
+        own->offset = uint32_t(fold(totals, [](auto a, auto b) { return a + b; })) * -zero;
       }
     } else {
       for (const float* end = from + depth; from < end; from += kTurn, to += stride) {
@@ -140,36 +144,34 @@ struct QuantizedTile {
   __attribute__((noinline)) static void multiply(Floats (*__restrict sums)[2], const float* x,
                                                  const Panel& panel, Prefetch ahead) {
     const Geometry& geometry = panel.geometry;
-    const int64_t turns = geometry.depth / kTurn, span_turns = geometry.span / kTurn;
+    const uint64_t turns = geometry.depth / kTurn, span_turns = geometry.span / kTurn;
     const int64_t group_turns = panel.matrix.group / kTurn, plane = geometry.plane_bytes;
     const Type scale_type = panel.matrix.scale_type;
     const RowSpan* spans = reinterpret_cast<const RowSpan*>(x + turns * Rows * kTurnFloats);
-    const RowSpan* const first_spans = spans;
-    const char *codes = panel.start, *scales = panel.scales;
-    const uint8_t* zeros = panel.zeros;
     const int64_t scale_bytes = kPanel * bits_of(scale_type) / 8;
+    const char *const codes = panel.start, *scales = panel.scales;
+    const uint8_t* zeros = panel.zeros;
     UNROLL for (int row = 0; row < Rows; ++row) sums[row][0] = sums[row][1] = Floats{};
-    for (int64_t turn = 0, group_end = group_turns, offset = 0; turn < turns; spans += Rows) {
-      typename Turn::Sum low[Rows] = {}, high[Rows] = {};
-      if constexpr (kIntegers) {
-        UNROLL for (int row = 0; row < Rows; ++row) low[row] = high[row] = Ints{} + spans[row].offset;
-        if (zeros) {
-          __builtin_prefetch(zeros + 512, 0, 2);
-          const Ints first = load(zeros), second = load(zeros + kLanes);
-          UNROLL for (int row = 0; row < Rows; ++row) low[row] *= first, high[row] *= second;
-        }
-      }
-      const int64_t end = turn + span_turns;
-      do {
-        ahead.fetch<Turn::kBytes>(offset);
-        Turn::add(low, high, x, codes + offset);
-        x += Rows * kTurnFloats, offset += plane;
-        if (++turn % kPlanes == 0) offset = 0, codes += Turn::kBytes, ahead.address += ahead.step;
-      } while (turn < end);
-
+    for (uint64_t turn = 0, group_end = group_turns; turn < turns; spans += Rows) {
       Floats first, second;
       __builtin_prefetch(scales + 1024, 0, 2);
       load_scales(first, second, scales, scale_type);
+      if (kIntegers && zeros) add_zeros(sums, Rows, spans, zeros, first, second, panel.matrix);
+
+      // With a branch while these are live, the compiler would spill them.
+      typename Turn::Sum low[Rows] = {}, high[Rows] = {};
+      if constexpr (kIntegers) {
+        UNROLL for (int row = 0; row < Rows; ++row) {
+          low[row] = own_copy(Ints{} + spans[row].offset), high[row] = own_copy(low[row]);
+        }
+      }
+      const uint64_t end = turn + span_turns;
+      do {
+        const int64_t place = turn % kPlanes * plane, round = turn / kPlanes;
+        ahead.fetch<Turn::kBytes>(place + round * ahead.step);
+        Turn::add(low, high, x, codes + place + round * Turn::kBytes);
+        x += Rows * kTurnFloats;
+      } while (++turn < end);
       UNROLL for (int row = 0; row < Rows; ++row) {
         Floats own[] = {__builtin_convertvector(low[row], Floats),
                         __builtin_convertvector(high[row], Floats)};
@@ -182,9 +184,29 @@ struct QuantizedTile {
         if (zeros) zeros += kPanel;
       }
     }
-    for (int row = 0; row < Rows; ++row) {
+    if (std::is_same_v<Row, int16_t> || panel.row_scales) scale_sums(sums, Rows, spans - Rows, panel);
+  }
+
+ private:
+  // The sums start from the default zero point. This adds a span's difference from that.
+  static void add_zeros(Floats (*__restrict sums)[2], int rows, const RowSpan* spans,
+                        const uint8_t* zeros, Floats first, Floats second, const Matrix& matrix) {
+    const float per_default = matrix.type == Type::int8 ? 1.0f / 128 : 1.0f / 8;
+    __builtin_prefetch(zeros + 512, 0, 2);
+    first *= __builtin_convertvector(load(zeros), Floats) * per_default - 1.0f;
+    second *= __builtin_convertvector(load(zeros + kLanes), Floats) * per_default - 1.0f;
+    for (int row = 0; row < rows; ++row) {
+      const Floats offset = splat(spans[row].offset * (sizeof(Row) == 1 ? spans[row].unit : 1));
+      sums[row][0] = multiply_add(offset, first, sums[row][0]);
+      sums[row][1] = multiply_add(offset, second, sums[row][1]);
+    }
+  }
+
+  __attribute__((noinline)) static void scale_sums(Floats (*sums)[2], int rows, const RowSpan* spans,
+                                                   const Panel& panel) {
+    for (int row = 0; row < rows; ++row) {
       for (int half = 0; half < 2; ++half) {
-        if (std::is_same_v<Row, int16_t>) sums[row][half] *= first_spans[row].unit;
+        if constexpr (std::is_same_v<Row, int16_t>) sums[row][half] *= spans[row].unit;
         if (panel.row_scales) sums[row][half] *= load(panel.row_scales + half * kLanes);
       }
     }

@@ -11,7 +11,9 @@ float mean_square(const float* x, int64_t width) {
 
 void normalize(float* out, const float* x, const float* weight, int64_t width, double eps) {
   const float scale = 1.0f / std::sqrt(mean_square(x, width) + float(eps));
-  for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+  for (int64_t i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+    store_up_to(out + i, load_up_to(x + i, left) * scale * load_up_to(weight + i, left), left);
+  }
 }
 
 void rms_norm(const RmsNorm& a) {
@@ -81,10 +83,11 @@ void scale_queries(const ScaleQueries& a) {
 
 // rotation holds half cosines, then half sines.
 void rotate(float* __restrict head, const float* __restrict rotation, int64_t half) {
-  for (int64_t i = 0; i < half; ++i) {
-    const float first = head[i], second = head[half + i];
-    head[i] = first * rotation[i] - second * rotation[half + i];
-    head[half + i] = second * rotation[i] + first * rotation[half + i];
+  for (int64_t i = 0, left = half; left > 0; i += kLanes, left -= kLanes) {
+    const Floats first = load_up_to(head + i, left), second = load_up_to(head + half + i, left);
+    const Floats cosine = load_up_to(rotation + i, left), sine = load_up_to(rotation + half + i, left);
+    store_up_to(head + i, first * cosine - second * sine, left);
+    store_up_to(head + half + i, second * cosine + first * sine, left);
   }
 }
 
@@ -114,10 +117,8 @@ void rope_and_cache(const RopeAndCache& a) {
         if (a.value_norm) normalize(value, value, a.value_norm, dim, a.eps);
         Element* values = head_in_page<Element>(a.cache, page, head);
         Element* keys = values + kPageTokens * dim;
-        for (int64_t i = 0; i < dim; ++i) {
-          narrow(values + slot * dim + i, value[i]);
-          narrow(keys + i * kPageTokens + slot, key[i]);
-        }
+        narrow_all(values + slot * dim, 1, value, dim);
+        narrow_all(keys + slot, kPageTokens, key, dim);
       }
     });
   });

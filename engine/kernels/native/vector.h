@@ -119,7 +119,7 @@ INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 }
 INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
   Ints own = sum, products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
       : "+v"(own), "=&v"(products)
       : "v"(a.bits), "v"(b.bits));
   sum = own;
@@ -127,9 +127,9 @@ INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
 INLINE void accumulate(Ints& sum, ByteQuads a, ByteQuads b) {
   Ints own = sum;
 #if LANES == 16
-  asm("vpdpbusd %1, %2, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
+  asm volatile("vpdpbusd %1, %2, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
 #else
-  asm("%{vex%} vpdpbusd %1, %2, %0" : "+x"(own) : "x"(a.bits), "x"(b.bits));
+  asm volatile("%{vex%} vpdpbusd %1, %2, %0" : "+x"(own) : "x"(a.bits), "x"(b.bits));
 #endif
   sum = own;
 }
@@ -149,7 +149,7 @@ INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
 #if LANES == 16
 INLINE void accumulate(Floats& sum, BFloatPairs a, BFloatPairs b) {
   Floats own = sum;
-  asm("vdpbf16ps %2, %1, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
   sum = own;
 }
 
@@ -160,6 +160,14 @@ INLINE Ints to_bfloats(Floats first, Floats second) {
   return both;
 }
 #endif
+
+// Hides from the compiler that the result equals `x`, so that each gets a register of its own.
+INLINE Ints own_copy(Ints x) {
+#if LANES > 4
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
 
 // The four bytes of `x`, whatever they mean, in every lane.
 template <class Vector>
@@ -219,16 +227,40 @@ INLINE int32_t fold(Ints x, Function function) {
   return function(four, Four{four[1], four[0], four[3], four[2]})[0];
 }
 
+// Only the first `count` lanes, which may be none, are read or written. The others load as zero.
+#if LANES == 16
+INLINE __mmask16 first_lanes(int64_t count) { return (1u << std::max<int64_t>(count, 0)) - 1; }
+#endif
+
 INLINE Floats load_up_to(const float* address, int64_t count) {
-  if (count >= kLanes) return load(address);
+  if (__builtin_expect(count >= kLanes, 1)) return load(address);
+#if LANES == 16
+  return _mm512_maskz_loadu_ps(first_lanes(count), address);
+#else
   Floats value{};
   if (count > 0) std::memcpy(&value, address, 4 * count);
   return value;
+#endif
 }
 
 INLINE void store_up_to(float* address, Floats value, int64_t count) {
-  if (count >= kLanes) return store(address, value);
+  if (__builtin_expect(count >= kLanes, 1)) return store(address, value);
+#if LANES == 16
+  _mm512_mask_storeu_ps(address, first_lanes(count), value);
+#else
   if (count > 0) std::memcpy(address, &value, 4 * count);
+#endif
+}
+
+// Stores each lane as a narrower integer, which must hold it.
+template <class Integer>
+INLINE void store_narrowed(Integer* address, Ints values) {
+  typedef Integer Narrowed __attribute__((vector_size(LANES * sizeof(Integer))));
+  Narrowed narrowed = __builtin_convertvector(values, Narrowed);
+#if LANES == 16
+  if constexpr (sizeof(Integer) == 1) narrowed = Narrowed(_mm512_cvtepi32_epi8(__m512i(values)));
+#endif
+  std::memcpy(address, &narrowed, sizeof narrowed);
 }
 
 // Ties go to even. For magnitudes below 2^22.
@@ -290,6 +322,26 @@ INLINE void narrow(Byte* to, float x) {
                             ? bits_as<uint32_t>(magnitude + 0x1p14f) - bits_as<uint32_t>(0x1p14f)
                             : (word - (120u << 23) + 0x7ffff + (word >> 20 & 1)) >> 20;
   to->bits = uint8_t((x == x ? byte : 0x7f) | (bits_as<uint32_t>(x) >> 24 & 0x80));
+}
+
+// Narrows `count` values, and stores them `stride` elements apart.
+template <class Element>
+INLINE void narrow_all(Element* to, int64_t stride, const float* from, int64_t count) {
+  int64_t i = 0;
+#if LANES > 4
+  if constexpr (std::is_same_v<Element, Half>) {
+    for (; i + 8 <= count; i += 8) {
+      const __m256 limit = _mm256_set1_ps(65504.0f), x = _mm256_loadu_ps(from + i);
+      const __m128i halves = _mm256_cvtps_ph(_mm256_min_ps(limit, _mm256_max_ps(-limit, x)), 0);
+      if (stride == 1) {
+        std::memcpy(to + i, &halves, sizeof halves);
+      } else {
+        UNROLL for (int lane = 0; lane < 8; ++lane) to[(i + lane) * stride].bits = __v8hu(halves)[lane];
+      }
+    }
+  }
+#endif
+  for (; i < count; ++i) narrow(to + i * stride, from[i]);
 }
 
 // e^x to fp32 rounding for x up to 80. Below -60 it is exactly 0, which masks rely on and which
