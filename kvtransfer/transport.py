@@ -35,7 +35,7 @@ class _Peer:
     """A worker that this one reads from. Only the transfer thread touches it."""
 
     source: pb.Source
-    staging: Pages
+    staging: Pages | None = None  # from the start of a read until it is scattered
     used_at: float = 0.0
     reading: tuple[PendingRead, Future[None]] | None = None
     # Pulls take turns, so at most one live read waits behind an abandoned one.
@@ -54,9 +54,9 @@ class Transport:
     """Pulls pages with NIXL, whose reads cannot be cancelled and may never end.
 
     So no read goes straight into the KV cache. A pull is cut into parts, and for each part:
-    1. NIXL reads it into a staging buffer that belongs to that peer.
+    1. NIXL reads it into a staging buffer that is lent to that peer.
     2. If the read ends in time and the pull is still wanted, the target pages are held, the buffer
-       is scattered into them, and they are released.
+       is scattered into them, and they and the buffer are released.
 
     `pull` and `serving` are called on the event loop. One transfer thread makes all calls to NIXL,
     and polls quickly only while a read or a lease is open.
@@ -122,7 +122,10 @@ class Transport:
 
     async def _scatter(self, source: pb.Source, targets: list[int]) -> None:
         def copy(done: Future[None]) -> None:
-            self._pool.scatter(self._peers[source.agent].staging, targets)
+            peer = self._peers[source.agent]
+            assert peer.staging is not None
+            self._pool.scatter(peer.staging, targets)
+            self._release_staging(peer)
             done.set_result(None)
 
         self._holder.hold(targets)
@@ -167,6 +170,8 @@ class Transport:
             return
         peer.used_at = time.monotonic()
         try:
+            if peer.staging is None:
+                peer.staging = self._take_staging()
             peer.reading = (self._agent.start_read(source, pages, peer.staging), done)
         except Exception:
             self._disconnect(peer)
@@ -193,18 +198,26 @@ class Transport:
             with _failing(waiting[1]):
                 self._start_read(peer.source, *waiting)
 
+    def _take_staging(self) -> Pages:
+        if self._spare_staging:
+            return self._spare_staging.pop()
+        staging = self._pool.staging(self._staging_pages)
+        self._agent.register(staging)
+        return staging
+
+    def _release_staging(self, peer: _Peer) -> None:
+        if peer.staging is not None:
+            self._spare_staging.append(peer.staging)
+            peer.staging = None
+
     def _connect(self, source: pb.Source) -> _Peer:
-        if not self._spare_staging:
-            staging = self._pool.staging(self._staging_pages)
-            self._agent.register(staging)
-            self._spare_staging.append(staging)
         self._agent.connect(source)
-        peer = self._peers[source.agent] = _Peer(source, self._spare_staging.pop())
+        peer = self._peers[source.agent] = _Peer(source)
         return peer
 
     def _disconnect(self, peer: _Peer) -> None:
         del self._peers[peer.source.agent]
-        self._spare_staging.append(peer.staging)
+        self._release_staging(peer)
         with contextlib.suppress(Exception):  # NIXL has already forgotten a peer that died
             self._agent.disconnect(peer.source)
 

@@ -77,6 +77,19 @@ def test_concurrent_pulls_larger_than_the_staging_buffer(reader, transports):
         asyncio.run(check(source))
 
 
+def test_peers_that_take_turns_share_one_staging_buffer(reader, monkeypatch):
+    made, staging = [], HostPages.staging
+    monkeypatch.setattr(HostPages, "staging", lambda *given: made.append(1) or staging(*given))
+
+    async def check(*sources):
+        for page, source in enumerate(sources):
+            await reader.transport.pull(source, [page + 5], [page])
+
+    with owner("sm,tcp,self") as (_, first), owner("sm,tcp,self") as (_, second):
+        asyncio.run(check(first, second, first))
+    assert (reader.contents(), len(made)) == ({0: 5, 1: 6, 2: 7}, 1)
+
+
 def test_a_stuck_read_blocks_no_other_peer_and_writes_to_no_page(reader, monkeypatch):
     async def check(process, stuck, healthy):
         await reader.transport.pull(stuck, [1], [1])
