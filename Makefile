@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 NATIVE := $(wildcard engine/kernels/native/*)
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o ^GPU)
 
-.PHONY: serve benchmark test test-all test-clients cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
+.PHONY: serve benchmark test test-all test-clients test-emulated cluster test-gpu check-cuda chaos lint install install-dev install-cuda kernels proto pins clean
 
 serve: $(if $(GPU),install-cuda,install)
 	@exec $(BIN)/warmturn serve $(MODEL) $(ARGS)
@@ -37,6 +37,12 @@ cluster: install-dev
 test-clients: install-dev
 	$(BIN)/python -m tests.clients.programs
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/pytest tests/clients $(ARGS)'
+
+# The CPU kernels' tests on NEON, under qemu-user, and on AVX-VNNI, whose one instruction is trapped
+# where the processor lacks it. It needs x86-64, g++-aarch64-linux-gnu and qemu-user.
+test-emulated: install-dev
+	EMULATE=aarch64 $(BIN)/pytest tests/engine/test_kernels.py tests/engine/test_quantized_kernels.py $(ARGS)
+	EMULATE=avx-vnni $(BIN)/pytest tests/engine/test_quantized_kernels.py -k avx2-fast $(ARGS)
 
 # `make chaos SEED=7 CHAOS_SECONDS=60` repeats a schedule, or shortens it.
 CHAOS_SECONDS ?= 300

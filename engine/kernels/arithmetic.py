@@ -3,8 +3,9 @@
     weights            float32   bfloat16   auto, with the instructions
     fp32, fp16         fp32      fp32       fp32
     bf16, fp8          fp32      bf16       bf16
-    int8, int4, fp4    int16     int16      int8
+    int8, int4, fp4    fp32      int16      int8, or int16 without VNNI
 
+With `--quantization int8`, `float32` too rounds rows to int16, which doubles its speed.
 An int16 row has one scale. An int8 row has one for each span of up to 64 columns, within a group.
 """
 
@@ -24,12 +25,12 @@ class Arithmetic:
     """By default, that of `float32`."""
 
     bfloat16: bool = False  # which attention over an fp16 cache uses too
-    int8: bool = False
+    integers: torch.dtype = torch.float32  # the rows of int8, int4 and fp4 weights
 
     def row_type(self, weights: torch.dtype, form: QuantFormat | None) -> torch.dtype:
         """`weights` is the type of weights that have no quantized format."""
         if form and form.code != "fp8":
-            return torch.int8 if self.int8 else torch.int16
+            return self.integers
         narrow = self.bfloat16 and (form or weights == torch.bfloat16)
         return torch.bfloat16 if narrow else torch.float32
 

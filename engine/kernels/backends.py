@@ -62,7 +62,7 @@ def _cpu(threads: int, config: KernelConfig) -> Kernels:
         cause = "was not built" if error.name == __package__ else f"does not load ({error})"
         advice = "install a C++17 compiler and reinstall warmturn"
         raise _Unavailable(f"the C++ extension {cause}; {advice}") from error
-    return CpuKernels(threads, arithmetic=choose_arithmetic(config.compute_dtype, config.dtype))
+    return CpuKernels(threads, arithmetic=choose_arithmetic(config))
 
 
 def _triton(threads: int, config: KernelConfig) -> Kernels:

@@ -19,7 +19,17 @@ from ..spec import (
 )
 from . import _native, panels
 from .arithmetic import Arithmetic
-from .interface import Batch, CoreTable, ExpertWeights, Factor, HeadNorms, Kernels, Matrix, Program
+from .interface import (
+    Batch,
+    CoreTable,
+    ExpertWeights,
+    Factor,
+    HeadNorms,
+    KernelConfig,
+    Kernels,
+    Matrix,
+    Program,
+)
 
 _OPERATIONS = {name: number for number, name in enumerate(_native.operations())}
 _TYPES = {  # `Type` in native/operations.h
@@ -52,19 +62,19 @@ class _Recording:
             part()
 
 
-def choose_arithmetic(
-    compute_dtype: str, weights: torch.dtype, instruction_set: str | None = None
-) -> Arithmetic:
+def choose_arithmetic(config: KernelConfig) -> Arithmetic:
     """Returns that of `--compute-dtype` on this processor. Raises StartupError."""
-    name, features = instruction_set or _native.instruction_sets()[0][0], _native.features()
+    name, features = _native.instruction_sets()[0][0], _native.features()
     has_bf16 = name == "avx512" and "avx512_bf16" in features
-    if compute_dtype == "bfloat16" and not has_bf16:
-        raise StartupError("--compute-dtype bfloat16 needs AVX-512 BF16, which this CPU lacks")
-    if compute_dtype != "auto":
-        return Arithmetic(bfloat16=compute_dtype == "bfloat16")
+    if config.compute_dtype == "float32":
+        return Arithmetic(integers=torch.int16 if config.rounding == "int8" else torch.float32)
+    if config.compute_dtype == "bfloat16":
+        if not has_bf16:
+            raise StartupError("--compute-dtype bfloat16 needs AVX-512 BF16, which this CPU lacks")
+        return Arithmetic(True, torch.int16)
     # Intel's cores issue bf16 dot products too seldom to beat their fp32 multiply-adds.
-    faster = has_bf16 and "amd" in features and weights != torch.float32
-    return Arithmetic(bfloat16=faster, int8=_VNNI.get(name) in features)
+    faster = has_bf16 and "amd" in features and config.dtype != torch.float32
+    return Arithmetic(faster, torch.int8 if _VNNI.get(name) in features else torch.int16)
 
 
 class CpuKernels(Kernels):
@@ -83,7 +93,7 @@ class CpuKernels(Kernels):
         self.weight_layout = f"panels-{panels.VERSION}-{self.lanes}-{arithmetic}"
         self._arena = Arena()
         self._recording: _Recording | None = None
-        extensions = " bf16" * arithmetic.bfloat16 + " vnni" * arithmetic.int8
+        extensions = " bf16" * arithmetic.bfloat16 + " vnni" * (arithmetic.integers == torch.int8)
         self.description = f"cpu backend ({self._instruction_set}{extensions}), {threads} threads"
         _native.set_threads(threads)
         # torch only holds the buffers here. Its threads would compete with the kernels for cores.

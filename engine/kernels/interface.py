@@ -45,6 +45,7 @@ class KernelConfig:
     # A matrix of each format that a quantized model has, made from the given plain weights.
     quantizers: tuple[Callable[[torch.Tensor], Weight], ...] = ()
     compute_dtype: str = "float32"  # `--compute-dtype`
+    rounding: str | None = None  # `--quantization`
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def test_a_worker_checks_its_kernels_on_quantized_and_plain_matrices(quantized, 
         ("granitemoe", "fp8 by block"),  # stacked experts
         ("granitemoe", "fbgemm_fp8"),
         ("qwen3_next", "fp8 by tensor, AutoFP8"),
-        ("nemotron_h", "FP8_DYNAMIC"),
+        ("nemotron_h", "W8A8"),
         ("mistral3, with ministral3", "fp8 by tensor, Mistral"),
     ],
 )

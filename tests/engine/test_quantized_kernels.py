@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.kernels import (
+    EMULATED,
     INSTRUCTION_SETS,
     assert_rows_are_independent,
     compare,
@@ -17,12 +18,13 @@ from warmturn.engine.quantization.rounding import rounded
 from warmturn.engine.quantization.weight import FP4_VALUES, NO_INPUT, QuantizedWeight
 
 FP8, CPU = torch.float8_e4m3fn, torch.device("cpu")
-FEATURES = _native.features()
+FEATURES = [EMULATED.replace("-", "_")] if EMULATED else _native.features()
 VARIANTS = {name: (name, Arithmetic()) for name in INSTRUCTION_SETS}
+VARIANTS |= {f"{name}-int16": (name, Arithmetic(integers=torch.int16)) for name in INSTRUCTION_SETS}
 if "avx512_vnni" in FEATURES:
-    VARIANTS["avx512-fast"] = "avx512", Arithmetic("avx512_bf16" in FEATURES, True)
+    VARIANTS["avx512-fast"] = "avx512", Arithmetic("avx512_bf16" in FEATURES, torch.int8)
 if "avx_vnni" in FEATURES:
-    VARIANTS["avx2-fast"] = "avx2", Arithmetic(int8=True)
+    VARIANTS["avx2-fast"] = "avx2", Arithmetic(integers=torch.int8)
 
 # The code, the group, the scales' type, and what else the format has.
 FORMATS = {
@@ -86,7 +88,8 @@ def test_rounding_the_rows_moves_a_product_by_under_a_hundredth(cpu, name):
     weight, x, out = random_weight(name, 64, 512), torch.randn(20, 512), torch.empty(20, 64)
     run(cpu, "linear", out, x, cpu.pack([weight], 1))
     exact = x @ (weight.float() if name == "bf16" else weight.dequantize()).T
-    assert (out - exact).norm() / exact.norm() < (1e-4 if cpu.arithmetic == Arithmetic() else 1e-2)
+    bounds = {torch.float32: 2e-6, torch.int16: 1e-4, torch.int8: 1e-2}
+    assert (out - exact).norm() / exact.norm() < bounds[cpu.arithmetic.integers]
 
 
 @pytest.mark.parametrize("name", ["bf16", *FORMATS])

@@ -10,7 +10,7 @@ from tests.simulated.tensors import home
 from warmturn.engine.kernels.interface import PADDING, AttentionPlan, Batch, Kernels
 from warmturn.wire.pages import pages_for
 
-_KERNELS = Kernels.__abstractmethods__ - {"pack", "record"}
+_KERNELS = Kernels.__abstractmethods__ - {"_lay_out", "record"}
 
 
 class SimulatedKernels:

@@ -1,17 +1,23 @@
 """Runs the cpu backend's kernels beside the reference's."""
 
+import os
+
 import torch
 
+from tests.emulated.kernels import EmulatedKernels
 from warmturn.engine.kernels import _native
 from warmturn.engine.kernels.cpu import CpuKernels
 from warmturn.engine.kernels.interface import Batch
 from warmturn.engine.kernels.reference import ReferenceKernels
 
-INSTRUCTION_SETS = [name for name, _ in _native.instruction_sets()]
+EMULATED = os.environ.get("EMULATE")  # one of tests/emulated's targets, in place of this machine's
+INSTRUCTION_SETS = [EMULATED] if EMULATED else [name for name, _ in _native.instruction_sets()]
 
 
 def cpu_kernels(instruction_set, arithmetic):
     torch.manual_seed(0)
+    if EMULATED:
+        return EmulatedKernels(EMULATED, arithmetic)
     return CpuKernels(3, instruction_set, arithmetic)
 
 

@@ -26,15 +26,9 @@ MIXED |= {"mlp_only_layers": [0]}
 
 
 def write_original(folder, kind):
-    """A `dense` model, or an `moe` whose first layer is dense, that every format can hold.
-
-    A CPU multiplies 4-bit and integer weights by int16 activations. The projections are halved,
-    since `write_random`'s have a gain of 1.5 here, which amplifies that to 0.002 in a logprob.
-    """
+    """A `dense` model, or an `moe` whose first layer is dense, that every format can hold."""
     family, sizes = ("qwen2", SIZES) if kind == "dense" else ("qwen3_moe", MIXED)
-    names = load_file(write_random(folder, family, **sizes) / "model.safetensors")
-    edit_tensors(folder, {name: lambda weight: weight / 2 for name in names if "_proj" in name})
-    return folder
+    return write_random(folder, family, **sizes)
 
 
 def write_quantized(source, folder, writer, *, others=None):

@@ -79,6 +79,7 @@ def load_engine(
         device,
         (*stored, *rounders, *plain),
         settings.compute_dtype,
+        rounding,
     )
     try:
         kernels = load_kernels(settings.backend, threads, config)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ...quantization.weight import Weight
-from ..arithmetic import Arithmetic
 from ..interface import KernelConfig, Kernels, Matrix
 from ..reference import ReferenceKernels
 
@@ -32,7 +31,10 @@ class Trial:
             torch.get_num_threads(), config.device, kernels.arithmetic
         )
         # The type whose roundings may come between the two results.
-        self._coarsest = kernels.dtype if kernels.arithmetic == Arithmetic() else torch.bfloat16
+        coarse = kernels.arithmetic.bfloat16 or (
+            quantize and kernels.arithmetic.integers == torch.int8
+        )
+        self._coarsest = torch.bfloat16 if coarse else kernels.dtype
         self._generator = torch.Generator(config.device).manual_seed(0)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:

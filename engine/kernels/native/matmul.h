@@ -13,29 +13,30 @@ struct Block {
   int64_t tile_start(int64_t tile) const { return rows * tile / tiles(); }
 };
 
-// Calls function with a null pointer to the class that multiplies this matrix's tiles.
+template <Type Code, class Function>
+void with_quantized_tile(Type row_type, Function function) {
+  if (row_type == Type::float32) function(QuantizedTile<FloatTurn<Code>>{});
+  if constexpr (Code != Type::float8) {
+    if (row_type == Type::int16) function(QuantizedTile<IntegerTurn<Code, int16_t>>{});
+#if LANES > 4
+    if (row_type == Type::int8) function(QuantizedTile<IntegerTurn<Code, int8_t>>{});
+#endif
+  }
+}
+
+// Calls function with an object of the class that multiplies this matrix's tiles.
 template <class Function>
 void with_tile(const Matrix& matrix, Function function) {
-  const auto integers = [&](auto row) {
-    const auto of = [&](auto* tile, Type code) { matrix.type == code ? function(tile) : void(); };
-    of(static_cast<QuantizedTile<IntegerTurn<Type::int8, decltype(row)>>*>(nullptr), Type::int8);
-    of(static_cast<QuantizedTile<IntegerTurn<Type::int4, decltype(row)>>*>(nullptr), Type::int4);
-    of(static_cast<QuantizedTile<IntegerTurn<Type::float4, decltype(row)>>*>(nullptr), Type::float4);
-  };
-  if (matrix.row_type == Type::int16) return integers(int16_t{});
-#if LANES > 4
-  if (matrix.row_type == Type::int8) return integers(int8_t{});
-#endif
 #if LANES == 16
   if (matrix.row_type == Type::bfloat16) {
-    if (matrix.scales) return function(static_cast<QuantizedTile<Float8PairTurn>*>(nullptr));
-    return function(static_cast<PlainTile<BFloatPair>*>(nullptr));
+    return matrix.scales ? function(QuantizedTile<Float8PairTurn>{}) : function(PlainTile<BFloatPair>{});
   }
 #endif
-  if (matrix.scales) return function(static_cast<QuantizedTile<Float8Turn>*>(nullptr));
-  with_type(matrix.type, [&](auto* type) {
-    function(static_cast<PlainTile<std::remove_pointer_t<decltype(type)>>*>(nullptr));
-  });
+  if (matrix.type == Type::int8) with_quantized_tile<Type::int8>(matrix.row_type, function);
+  if (matrix.type == Type::int4) with_quantized_tile<Type::int4>(matrix.row_type, function);
+  if (matrix.type == Type::float8) with_quantized_tile<Type::float8>(matrix.row_type, function);
+  if (matrix.type == Type::float4) with_quantized_tile<Type::float4>(matrix.row_type, function);
+  with_type(matrix.type, [&](auto* type) { function(PlainTile<std::remove_pointer_t<decltype(type)>>{}); });
 }
 
 void add_blocks(std::vector<Block>& blocks, const Matrix& matrix, Block all) {
@@ -150,8 +151,8 @@ void multiply(const Linear& a, const std::vector<Block>& blocks, const int32_t* 
     const Block* block;
     float* rows;
   } gathered[kMaxThreads] = {};
-  with_tile(a.matrix, [&](auto* type) {
-    using Tile = std::remove_pointer_t<decltype(type)>;
+  with_tile(a.matrix, [&](auto tile) {
+    using Tile = decltype(tile);
     // A thread's tasks are adjacent, so it gathers a block once for many panels.
     parallel(blocks.size() * geometry.panels, [&](int64_t task, int thread) {
       const Block& block = blocks[task / geometry.panels];

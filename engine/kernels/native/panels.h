@@ -16,6 +16,11 @@ constexpr int bits_of(Type type) {
   return type == Type::int8 || type == Type::float8 ? 8 : 16;
 }
 
+constexpr int default_zero(Type code) {
+  if (code == Type::float4) return kFloat4Zero;
+  return code == Type::float8 ? 0 : 1 << (bits_of(code) - 1);
+}
+
 // The sizes that all of a matrix's panels have.
 struct Geometry {
   int64_t panel_outputs, panels;
@@ -78,16 +83,11 @@ struct Panel {
       const int code = data[(line * kLanes + place % kLanes) * width + in_line] >> place / kLanes * 4 & 15;
       value = matrix.type == Type::float4 ? kFloat4Codes[code] : code;
     }
-    value -= zeros ? zeros[group] : default_zero(matrix);
+    value -= zeros ? zeros[group] : default_zero(matrix.type);
     with_type_or_fp8(matrix.scale_type, [&](auto* type) {
       value *= widen(read<std::remove_pointer_t<decltype(type)>>(scales + group * sizeof *type));
     });
     return row_scales ? value * row_scales[place] : value;
-  }
-
-  static int default_zero(const Matrix& matrix) {
-    if (matrix.type == Type::float4) return kFloat4Zero;
-    return matrix.type == Type::float8 ? 0 : 1 << (bits_of(matrix.type) - 1);
   }
 };
 

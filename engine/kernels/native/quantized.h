@@ -4,17 +4,26 @@
 // into fp32. Integer sums are exact, so a zero point comes off once a span, as zero * the sum of the
 // row's values. e2m1 codes become integers too. A `Turn` class adds the products of kTurn columns.
 
-// e4m3 codes, by fp32 rows.
-struct Float8Turn {
+// Any codes, by fp32 rows.
+template <Type Code>
+struct FloatTurn {
   typedef float Row;
   typedef Floats Sum;
-  static constexpr int kBytes = kTurn * kPanel;
+  static constexpr int kLineBytes = kPanel * bits_of(Code) / 8, kBytes = kTurn * kLineBytes;
+
+  static INLINE Floats widened(const char* line, int half) {
+    const char* own = line + (bits_of(Code) == 8 ? half * kLanes : 0);
+    if constexpr (Code == Type::float8) return load(reinterpret_cast<const Byte*>(own));
+    Ints codes = load(reinterpret_cast<const uint8_t*>(own));
+    if constexpr (bits_of(Code) == 4) codes = half ? codes >> 4 : codes & 15;
+    if constexpr (Code == Type::float4) codes = look_up(kFloat4Codes, codes) & 0xff;
+    return __builtin_convertvector(codes - default_zero(Code), Floats);
+  }
 
   template <int Rows>
   static INLINE void add(Sum (&low)[Rows], Sum (&high)[Rows], const float* x, const char* codes) {
-    UNROLL for (int line = 0; line < kTurn; ++line) {
-      const Byte* bytes = reinterpret_cast<const Byte*>(codes) + line * kPanel;
-      add_line<kTurn>(low, high, x + line, load(bytes), load(bytes + kLanes));
+    _Pragma("GCC unroll 1") for (int line = 0; line < kTurn; ++line, codes += kLineBytes) {
+      add_line<kTurn>(low, high, x + line, widened(codes, 0), widened(codes, 1));
     }
   }
 };
@@ -40,7 +49,7 @@ struct Float8PairTurn {
 
   template <int Rows>
   static INLINE void add(Sum (&low)[Rows], Sum (&high)[Rows], const float* x, const char* codes) {
-    UNROLL for (int line = 0; line < kTurn / 2; ++line, codes += 2 * kPanel) {
+    _Pragma("GCC unroll 1") for (int line = 0; line < kTurn / 2; ++line, codes += 2 * kPanel) {
       add_line<kTurn / 2>(low, high, x + line, widened(codes), widened(codes + kPanel));
     }
   }
@@ -78,21 +87,21 @@ struct IntegerTurn {
   }
 };
 
-// Rows are gathered as [turn][row][kTurn] values, and then for integers [span][row] `RowSpan`s.
+// Rows are gathered as [turn][row][kTurn] values, and then [span][row] `RowSpan`s.
 template <class Turn>
 struct QuantizedTile {
   typedef typename Turn::Row Row;
   static constexpr bool kIntegers = std::is_integral_v<Row>;
   static constexpr int kTurnFloats = kTurn * sizeof(Row) / 4;
 
+  // Integer sums start from `offset`. For fp32 rows that is 1, and `unit` has the whole product.
   struct RowSpan {
     float unit;      // the worth of a 1. An int16 row has the same in all its spans.
     int32_t offset;  // -(the sum of the values), times the default zero point
   };
 
   static int64_t row_floats(const Geometry& geometry) {
-    const int64_t spans = kIntegers ? geometry.depth / geometry.span : 0;
-    return round_up(geometry.depth / kTurn * kTurnFloats + 2 * spans, 4);
+    return round_up(geometry.depth / kTurn * kTurnFloats + 2 * (geometry.depth / geometry.span), 4);
   }
 
   // `from` has the matrix's columns in order, and their padding.
@@ -100,8 +109,9 @@ struct QuantizedTile {
                      const Geometry& geometry) {
     const int64_t depth = geometry.depth, span = geometry.span, stride = rows * kTurnFloats;
     float* to = tile + row * kTurnFloats;
+    RowSpan* const spans = reinterpret_cast<RowSpan*>(tile + depth / kTurn * stride) + row;
+    const int zero = default_zero(matrix.type);
     if constexpr (kIntegers) {
-      RowSpan* const spans = reinterpret_cast<RowSpan*>(tile + depth / kTurn * stride) + row;
       const auto unit_of = [](const float* values, int64_t count) {
         return std::max(largest_magnitude(values, count) / std::numeric_limits<Row>::max(), 1e-30f);
       };
@@ -111,7 +121,6 @@ struct QuantizedTile {
       for (int64_t start = 0; start < depth; start += span, own += rows) {
         own->unit = sizeof(Row) == 1 ? unit_of(from + start, span) : whole;
       }
-      const int zero = Panel::default_zero(matrix);
       own = spans;
       for (const float* end = from + depth; from < end; own += rows) {
         const Floats inverse = splat(1 / own->unit);
@@ -126,6 +135,11 @@ struct QuantizedTile {
         own->offset = uint32_t(fold(totals, [](auto a, auto b) { return a + b; })) * -zero;
       }
     } else {
+      for (int64_t start = 0; matrix.zeros && start < depth; start += span) {
+        Floats totals{};
+        for (int64_t i = start; i < start + span; i += kLanes) totals += load(from + i);
+        spans[start / span * rows] = {sum(totals) * -zero, 1};
+      }
       for (const float* end = from + depth; from < end; from += kTurn, to += stride) {
         if constexpr (std::is_same_v<Row, float>) {
           std::memcpy(to, from, 4 * kTurn);
@@ -156,14 +170,14 @@ struct QuantizedTile {
       Floats first, second;
       __builtin_prefetch(scales + 1024, 0, 2);
       load_scales(first, second, scales, scale_type);
-      if (kIntegers && zeros) add_zeros(sums, Rows, spans, zeros, first, second, panel.matrix);
+      if (zeros) add_zeros(sums, Rows, spans, zeros, first, second, panel.matrix);
 
       // With a branch while these are live, the compiler would spill them.
-      typename Turn::Sum low[Rows] = {}, high[Rows] = {};
-      if constexpr (kIntegers) {
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          low[row] = own_copy(Ints{} + spans[row].offset), high[row] = own_copy(low[row]);
-        }
+      typename Turn::Sum low[Rows], high[Rows];
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        typename Turn::Sum start{};
+        if constexpr (kIntegers) start += spans[row].offset;
+        low[row] = own_copy(start), high[row] = own_copy(start);
       }
       const uint64_t end = turn + span_turns;
       do {
@@ -196,7 +210,7 @@ struct QuantizedTile {
     first *= __builtin_convertvector(load(zeros), Floats) * per_default - 1.0f;
     second *= __builtin_convertvector(load(zeros + kLanes), Floats) * per_default - 1.0f;
     for (int row = 0; row < rows; ++row) {
-      const Floats offset = splat(spans[row].offset * (sizeof(Row) == 1 ? spans[row].unit : 1));
+      const Floats offset = splat(spans[row].offset * (sizeof(Row) == 2 ? 1 : spans[row].unit));
       sums[row][0] = multiply_add(offset, first, sums[row][0]);
       sums[row][1] = multiply_add(offset, second, sums[row][1]);
     }

@@ -162,7 +162,8 @@ INLINE Ints to_bfloats(Floats first, Floats second) {
 #endif
 
 // Hides from the compiler that the result equals `x`, so that each gets a register of its own.
-INLINE Ints own_copy(Ints x) {
+template <class Vector>
+INLINE Vector own_copy(Vector x) {
 #if LANES > 4
   asm volatile("" : "+v"(x));
 #endif
