@@ -9,15 +9,12 @@ from tests.engine.test_families import CASES, all_logprobs
 from tests.gpu.configs import PUBLISHED
 from tests.support.checkpoints import write_random
 from tests.support.engines import LocalEngine
-from warmturn.common.errors import StartupError
-from warmturn.common.settings import EngineSettings
 from warmturn.engine.kernels import panels
 from warmturn.engine.kernels.backends import load_kernels
 from warmturn.engine.kernels.interface import KernelConfig
 from warmturn.engine.quantization.rounding import rounded
 from warmturn.engine.quantization.widths import GROUPS
 from warmturn.wire.pages import format_difference
-from warmturn.worker.startup import sizing
 
 SPEC = next(iter(PUBLISHED.values()))
 CPU = torch.device("cpu")
@@ -51,9 +48,3 @@ def test_the_check_at_start_covers_its_kernels(monkeypatch, rounding, compute_dt
 
     monkeypatch.setattr(panels, "lay_out", misscaled)
     assert load_kernels("auto", 1, config).name == "reference"
-
-
-def test_a_gpu_refuses_it():
-    settings = EngineSettings(device="cuda", quantization="int8")
-    with pytest.raises(StartupError, match="--quantization int8 runs only on --device cpu"):
-        sizing.check("model", SPEC, settings, None, 1)

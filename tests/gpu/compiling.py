@@ -6,6 +6,7 @@
 import re
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tests.gpu.configs import FP8, PUBLISHED, shape
-from warmturn.engine.kernels.cuda import attention, backend, experts, linear, recurrent, rows
+from tests.gpu.forms import FORMS, PUBLISHED_FORMS
+from warmturn.engine.kernels.cuda import backend, packed
 from warmturn.engine.kernels.interface import (
     Batch,
     ExpertWeights,
@@ -40,10 +42,33 @@ CASES = [(name, BF16, BF16) for name in PUBLISHED] + [
 BATCHES = [[range(9, 10)] * count for count in (1, 200)]
 BATCHES += [[range(count)] for count in (2, 20, 700, 1500, 4096)]
 SPECS = PUBLISHED | {"large heads": shape(8, 4, 256), "odd sizes": shape(5, dim=10, rank=22)}
+# A model that is published in each form, or that has awkward sizes for it.
+QUANTIZED = [
+    ("int8", "granite-3.1-1b-a400m", BF16),
+    ("int4", "Qwen3-30B-A3B", BF16),
+    ("int4", "DeepSeek-V3", BF16),
+    ("fp8", "gpt-oss-20b", BF16),
+    ("fp8 by block", "DeepSeek-V3", BF16),
+    ("fp8 by channel", "Llama-3.1-8B", BF16),
+    ("awq", "Qwen2.5-7B", torch.float16),
+    ("awq", "Qwen3-30B-A3B", BF16),
+    ("gptq in order", "Qwen3-30B-A3B", torch.float16),
+    ("mxfp4", "gpt-oss-20b", BF16),
+    ("nvfp4", "Nemotron-3-Nano-30B-A3B", BF16),
+    ("nvfp4", "Qwen3-30B-A3B", BF16),
+    ("int8", "granite-3.1-1b-a400m", torch.float32),
+    *((form, "odd sizes", torch.float16) for form in FORMS if form not in PUBLISHED_FORMS),
+]
+PRODUCT_ROWS = (1, 40, 700, 1500, 4096)
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def capability():
+    return 90
+
+
+@pytest.fixture
+def compiled(monkeypatch, capability):
     """Each launch is specialized and compiled as usual, and then not made."""
     made = {}
     run = JITFunction.run
@@ -52,12 +77,12 @@ def compiled(monkeypatch):
         kernel = run(self, *arguments, grid=grid, warmup=True, **options)
         made[kernel.hash] = kernel
 
-    h100 = SimpleNamespace(
+    card = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    monkeypatch.setattr(type(triton.runtime.driver), "active", h100)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", card)
     monkeypatch.setattr(JITFunction, "run", compile_only)
     monkeypatch.setattr(backend, "_INTERPRETED_MULTIPROCESSORS", 132)
     monkeypatch.setattr(torch, "mm", lambda x, w, out=None: x.new_empty(len(x), w.shape[1]))
@@ -152,6 +177,48 @@ def launch_everything(spec, dtype, kv_dtype, spans):
         kernels.experts(residual, normed, *choices, expert_weights, 1)
 
 
+def launch_quantized(spec, form, dtype, count):
+    """The kernels that read quantized weights, with `count` rows."""
+    kernels = backend.CudaKernels(KernelConfig(spec, dtype, dtype, torch.device("cpu")))
+    attention, mlp, hidden_size = spec.attention, spec.layers[0].mlp, spec.hidden_size
+
+    def buffer(columns, kind=dtype):
+        return torch.empty(count, columns, dtype=kind)
+
+    def matrix(outputs, inputs, activation=None, biased=False):
+        gated = bool(activation) and is_gated(activation)
+        weight = FORMS[form](torch.empty(outputs * (1 + gated), inputs, device="meta"))
+        parts = packed.lay_out(weight, dtype).items()
+        return Matrix(
+            **{name: torch.empty(2, *part.shape, dtype=part.dtype) for name, part in parts},
+            outputs=outputs,
+            inputs=inputs,
+            gated=gated,
+            bias=torch.empty(2, len(weight)) if biased else None,
+            activation=activation or "silu",
+            format=weight.format,
+        )
+
+    residual, normed = buffer(hidden_size, torch.float32), buffer(hidden_size)
+    head, size = matrix(spec.vocab_size, hidden_size), mlp.intermediate_size
+    kernels.embed(residual, buffer(1, torch.int32), head, 1)
+    kernels.linear(buffer(spec.vocab_size, torch.float32), residual, head)
+    kernels.linear(buffer(size), normed, matrix(size, hidden_size, mlp.activation))
+    kernels.linear(residual, buffer(size), matrix(hidden_size, size), accumulate=True)
+    if isinstance(attention, MLASpec):
+        sizes = attention.kv_lora_rank, attention.nope_dim
+        kernels.linear_by_head(*(buffer(2 * each) for each in sizes), matrix(*sizes))
+    for moe in spec.moe_layers:
+        size, biased = moe.intermediate_size, moe.names.interleaved
+        shard = ExpertWeights(
+            matrix(size, hidden_size, moe.activation, biased),
+            matrix(hidden_size, size, biased=biased),
+            torch.zeros(moe.num_experts, dtype=torch.int32),
+        )
+        choices = buffer(moe.top_k, torch.int32).zero_(), buffer(moe.top_k, torch.float32)
+        kernels.experts(residual, normed, *choices, shard, 1)
+
+
 def stack_bytes(kernel, folder):
     (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
@@ -169,6 +236,22 @@ def test_kernels_compile_for_sm_90_and_fit(compiled, tmp_path, name, dtype, kv_d
             assert stack_bytes(kernel, tmp_path) == 0, f"{kernel.name} spills registers"
 
 
+@pytest.mark.parametrize("capability", [90, 80], ids="sm_{}".format)
+@pytest.mark.parametrize(("form", "name", "dtype"), QUANTIZED, ids=str)
+def test_quantized_kernels_compile_and_fit(compiled, tmp_path, capability, form, name, dtype):
+    for count in PRODUCT_ROWS:
+        launch_quantized(SPECS[name], form, dtype, count)
+    for kernel in compiled.values():
+        assert f".target sm_{capability}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= SHARED_BYTES, kernel.name
+        if name in PUBLISHED and dtype != torch.float32:
+            assert stack_bytes(kernel, tmp_path) == 0, f"{kernel.name} spills registers"
+    before = len(compiled)
+    for count in (7, 16, 17, 64, 65, 701, 3001):
+        launch_quantized(SPECS[name], form, dtype, count)
+    assert len(compiled) == before, "a step would wait for the compiler"
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_other_numbers_of_rows_find_their_kernels_ready(compiled, name):
     """Rows that are no multiple of 16 bytes would need more: Triton specializes on alignment."""
@@ -184,8 +267,8 @@ def test_the_published_models_launch_every_kernel(compiled):
     for name in ("Llama-3.1-8B", "DeepSeek-V3", "MiniMax-M2", "Ministral-3-3B", "Qwen3.5-35B-A3B"):
         for spans in ([range(1)], [range(700)]):
             launch_everything(PUBLISHED[name], BF16, BF16, spans)
+    launch_quantized(PUBLISHED["Qwen3-30B-A3B"], "gptq in order", torch.float16, 1)
     launched = set()
-    for module in (attention, experts, linear, recurrent, rows):
-        with open(module.__file__) as source:
-            launched |= set(re.findall(r"^ +(_\w+)\[", source.read(), re.MULTILINE))
+    for source in Path(backend.__file__).parent.glob("*.py"):
+        launched |= set(re.findall(r"^ +(_\w+)\[", source.read_text(), re.MULTILINE))
     assert {kernel.name for kernel in compiled.values()} == launched

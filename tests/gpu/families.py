@@ -84,9 +84,10 @@ def tiny_spec(family):
     return read_spec(Checkpoint(family, Path(), False, config))
 
 
-def tiny_decoder(family, kernels, dtype):
+def tiny_decoder(family, kernels, dtype, rounding=None):
     spec = tiny_spec(family)
-    model = Decoder(spec, kernels, _MadeUpWeights(dtype, family == "qwen2", spec.norm_offset))
+    weights = _MadeUpWeights(dtype, family == "qwen2", spec.norm_offset)
+    model = Decoder(spec, kernels, weights, rounding=rounding)
     if spec.num_experts:  # in two shards, as after a rank has taken over a lost one's experts
         model.load_experts([tuple(range(first, spec.num_experts, 2)) for first in (0, 1)])
     return model

@@ -1,4 +1,4 @@
-"""What `capturable` promises: attention that was captured once follows each later plan."""
+"""What `capturable` promises: kernels that were captured once follow later plans and inputs."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,9 +8,10 @@ import torch
 
 from tests.gpu.attending import COMMON, attend, decodes
 from tests.gpu.configs import INTERPRETED, kernel_config, sized
+from tests.gpu.forms import FORMS
 from warmturn.engine.kernels.check.paging import PagedBatch
 from warmturn.engine.kernels.check.trial import Trial
-from warmturn.engine.kernels.interface import PADDING
+from warmturn.engine.kernels.interface import PADDING, ExpertWeights
 
 
 def capture(call, flashinfer):
@@ -71,3 +72,27 @@ def test_a_replay_follows_its_own_plan(either_kernels, kind):
         own.pages.copy_(pages)
         expected = attend(trial.reference, spec, own, queries[:live].float())
         trial.judge("the replay", result[:live], expected)
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("rows", [2, 200])
+def test_a_replay_of_quantized_products_follows_its_inputs(triton_kernels, rows):
+    config = kernel_config()
+    trial = Trial(kernels := triton_kernels(config), config, FORMS["padded order"])
+    matrix = trial.pack(kernels, trial.weights(1, 2048, 2048))
+    gate_up = trial.pack(kernels, trial.weights(4, 128, 2048), gated=True)
+    down = trial.pack(kernels, trial.weights(4, 2048, 64))
+    shard = ExpertWeights(gate_up, down, kernels.to_device(torch.arange(4, dtype=torch.int32)))
+    x, weights = trial.random(rows, 2048), trial.random_fp32(rows, 2)
+    topk_ids = torch.full_like(weights, PADDING, dtype=torch.int32)
+
+    def call():
+        out = torch.empty_like(x, dtype=torch.float32)
+        kernels.linear(out, x, matrix)
+        kernels.experts(out, x, topk_ids, weights, shard, 1)
+        return out
+
+    replay = capture(call, flashinfer=False)
+    x.copy_(trial.random(rows, 2048))
+    topk_ids.copy_(trial.random_fp32(rows, 4).topk(2).indices)
+    assert replay().equal(call())

@@ -5,6 +5,7 @@ import torch
 
 from tests.gpu.configs import HALVES, kernel_config, sized
 from tests.gpu.families import FAMILIES, tiny_decoder, tiny_spec
+from tests.gpu.forms import DequantizingKernels
 from warmturn.engine.kernels.interface import PADDING, Batch, StateTables
 from warmturn.engine.kernels.reference import ReferenceKernels
 from warmturn.engine.layers.activations import Activations
@@ -19,8 +20,8 @@ STEPS = [
 TABLE = PROMPT // 16 + 2
 
 
-def all_logits(family, kernels, dtype, kv_dtype):
-    model = tiny_decoder(family, kernels, dtype)
+def all_logits(family, kernels, dtype, kv_dtype, rounding=None):
+    model = tiny_decoder(family, kernels, dtype, rounding)
     spec, to_device, results = model.spec, kernels.to_device, []
     count = 3 * TABLE * spec.cache_groups.count
     width = spec.state_pages(kernels.page_bytes(spec, kv_dtype))
@@ -69,3 +70,16 @@ def test_logits_in_16_bits(either_kernels, triton_kernels, family, dtype):
     # Rounding can send a token that is on the edge to another expert. In fp32 none is let off.
     assert errors.quantile(0.8 if spec.num_experts else 1.0) < 6 * torch.finfo(dtype).eps
     assert actual.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("family", "rounding"), [("llama", "int8"), ("deepseek_v3", "int4"), ("gpt_oss", "fp8")]
+)
+def test_logits_of_rounded_weights(triton_kernels, family, rounding):
+    types = torch.float32, torch.float32
+    kernels = triton_kernels(kernel_config(tiny_spec(family), *types))
+    # On the same device, since a weight on the edge may round the other way on another.
+    reference = DequantizingKernels(1, kernels.device)
+    actual, expected = (all_logits(family, k, *types, rounding) for k in (kernels, reference))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert (actual - all_logits(family, reference, *types)).abs().max() > 1e-2

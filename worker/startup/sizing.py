@@ -198,8 +198,6 @@ def check(
     """Raises StartupError for settings that no amount of memory would allow."""
     if ranks > 1 and settings.tp > 1:
         raise StartupError("--ep and --tp cannot be combined; give a worker one or the other")
-    if settings.quantization != "none" and settings.device == "cuda":
-        raise StartupError(f"--quantization {settings.quantization} runs only on --device cpu")
     spec = spec.shard(settings.tp)
     if ranks > max(spec.num_experts, 1):
         raise StartupError(

@@ -1,6 +1,7 @@
 """The cuda and triton backends. They run on a GPU, or on CPU tensors in Triton's interpreter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,12 +15,15 @@ from ..interface import (
     LATENT_LAYOUT,
     AttentionPlan,
     Batch,
+    ExpertWeights,
     KernelConfig,
     Kernels,
+    Matrix,
     Program,
 )
 from . import experts as moe_kernels
 from . import linear as linear_kernels
+from . import packed, quantized_linear
 from . import recurrent as recurrent_kernels
 from . import rows as row_kernels
 from .attention import Operands, TritonAttention
@@ -46,12 +50,9 @@ class CudaKernels(Kernels):
     scale_queries = staticmethod(row_kernels.scale_queries)
     rope_and_cache = staticmethod(row_kernels.rope_and_cache)
     store_latent = staticmethod(row_kernels.store_latent)
-    linear = staticmethod(linear_kernels.linear)
-    linear_by_head = staticmethod(linear_kernels.linear_by_head)
     causal_conv = staticmethod(recurrent_kernels.causal_conv)
     scan = staticmethod(recurrent_kernels.scan)
     route = staticmethod(moe_kernels.route)
-    experts = staticmethod(moe_kernels.experts)
 
     def __init__(self, config: KernelConfig, flashinfer: "FlashInfer | None" = None) -> None:
         self.device, self.dtype, self._flashinfer = config.device, config.dtype, flashinfer
@@ -90,12 +91,47 @@ class CudaKernels(Kernels):
         return PlansByShape(plans) if len(plans) > 1 else plans.popitem()[1]
 
     def _lay_out(self, weight: Weight, gated: bool) -> dict[str, torch.Tensor]:
-        if not isinstance(weight, torch.Tensor):
-            raise NotImplementedError(f"the {self.name} backend has no quantized kernels")
-        return {"data": weight.to(self.dtype)}
+        if isinstance(weight, torch.Tensor):
+            return {"data": weight.to(self.dtype)}
+        # A GPU reorders the codes much faster than the host would.
+        moved = {name: part.to(self.device) for name, part in weight.by_row().items()}
+        order = None if weight.order is None else weight.order.to(self.device)
+        return packed.lay_out(replace(weight, order=order, **moved), self.dtype)
 
     def record(self, calls: Callable[[], None]) -> Program:
         return calls
+
+    def linear(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        matrix: Matrix,
+        *,
+        scale: float = 1.0,
+        accumulate: bool = False,
+    ) -> None:
+        x, cores = x.to(self.dtype), self._multiprocessors
+        if matrix.format:
+            quantized_linear.linear(out, x, matrix, cores, scale=scale, accumulate=accumulate)
+        else:
+            linear_kernels.linear(out, x, matrix, scale=scale, accumulate=accumulate)
+
+    def linear_by_head(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
+        if matrix.format:
+            quantized_linear.linear(out, x, matrix, self._multiprocessors, heads=len(matrix.data))
+        else:
+            linear_kernels.linear_by_head(out, x, matrix)
+
+    def experts(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_weights: ExpertWeights,
+        scale: float,
+    ) -> None:
+        moe_kernels.experts(out, x.to(self.dtype), topk_ids, topk_weights, expert_weights, scale)
 
     def paged_attention(
         self,

@@ -11,6 +11,8 @@ import triton.language as tl
 
 from ...spec import ExpertRouting
 from ..interface import ExpertWeights
+from . import quantized
+from .packed import Packed
 from .tiles import (
     FEW_ROWS,
     blocks_for,
@@ -37,12 +39,13 @@ def experts(
     expert_weights: ExpertWeights,
     scale: float,
 ) -> None:
+    """`x` has the type of the activations."""
     if not has_rows(out, x, topk_ids, topk_weights):
         return
     gate_up, down = expert_weights.gate_up, expert_weights.down
     expert_map = expert_weights.expert_map
     (rows, top_k), hidden_size, count = topk_ids.shape, out.shape[1], len(down.data)
-    x, pairs = x.to(down.data.dtype), rows * top_k
+    pairs = rows * top_k
     order, counts = topk_ids.new_empty(pairs), topk_ids.new_empty(count)
     _sort[(count,)](order, counts, topk_ids, expert_map, pairs, _BLOCK)
 
@@ -54,10 +57,19 @@ def experts(
         (intermediate, x, gate_up, top_k),
         (results, intermediate, down, 1),
     ):
-        sizes = tiling(height, matrix.outputs, matrix.inputs, gate_of(matrix), x.itemsize)
+        if matrix.order is not None:
+            indices = expert_map[topk_ids].masked_fill_(topk_ids < 0, -1)
+            source, pairs_per_row = quantized.in_order(source, matrix, indices), 1
+        weights: torch.Tensor | Packed = matrix.data
+        if matrix.format:
+            weights, sizes = Packed.of(matrix), quantized.tiling(height, matrix, x.itemsize)
+        else:
+            sizes = tiling(height, matrix.outputs, matrix.inputs, gate_of(matrix), x.itemsize)
         sorting = (order, counts, count, pairs_per_row, covering(len(expert_map)))
         grid = (tiles * blocks_for(matrix.outputs, sizes["BLOCK_N"]),)
-        _multiply[grid](target, source, matrix.data, matrix.bias, *sorting, **sizes)
+        _multiply[grid](
+            target, source, weights, matrix.bias, *sorting, bool(matrix.format), **sizes
+        )
     constants = (hidden_size, top_k, covering(top_k), _BLOCK)
     _add[(rows, blocks_for(hidden_size, _BLOCK))](
         out, results, topk_ids, topk_weights, expert_map, float(scale), *constants
@@ -103,13 +115,14 @@ def _sort(
 def _multiply(
     out: tl.tensor,
     x: tl.tensor,
-    weights: tl.tensor,
+    weights: tl.tensor,  # or if QUANTIZED, a `Packed`
     bias: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
     count: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
+    QUANTIZED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATE: tl.constexpr,
@@ -127,10 +140,17 @@ def _multiply(
         ranks = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = ranks < tl.load(counts + index)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, live, 0)
-        first = index.to(tl.int64) * (2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS)
-        own, rows = weights + first * INPUTS, pairs // PAIRS_PER_ROW
-        biases = bias if bias is None else bias + first
-        result = multiply(x, rows, live, own, biases, columns, OUTPUTS, INPUTS, GATE, BLOCK_K)
+        expert, rows = index.to(tl.int64), pairs // PAIRS_PER_ROW
+        if QUANTIZED:
+            blocks: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
+            total, up = quantized.sums(
+                x, rows, live, weights, expert, columns, 0, blocks, OUTPUTS, GATE, BLOCK_K
+            )
+            result = quantized.activated(total, up, bias, expert, columns, OUTPUTS, GATE).T
+        else:
+            first = expert * (2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS)
+            own, biases = weights + first * INPUTS, bias if bias is None else bias + first
+            result = multiply(x, rows, live, own, biases, columns, OUTPUTS, INPUTS, GATE, BLOCK_K)
         target = out + pairs.to(tl.int64)[:, None] * OUTPUTS + columns[None, :]
         tl.store(target, result, live[:, None] & (columns < OUTPUTS)[None, :])
 

@@ -32,7 +32,7 @@ def linear(
     if not has_rows(out, x):
         return
     rows, weights, outputs = len(x), matrix.data[0], matrix.outputs
-    x, scale = x.to(weights.dtype), float(scale)
+    scale = float(scale)
     # cuBLAS would round its result to the weights' type, which is too coarse for logits.
     if rows <= FEW_ROWS or (out.dtype != weights.dtype and not accumulate):
         height = FEW_ROWS if rows <= FEW_ROWS else 64
@@ -40,9 +40,7 @@ def linear(
         tiles = blocks_for(rows, height) * blocks_for(outputs, sizes["BLOCK_N"])
         _linear[(tiles,)](out, x, weights, matrix.bias, rows, scale, accumulate, **sizes)
     elif gate_of(matrix) or matrix.bias is not None or scale != 1 or accumulate:
-        product, grid = torch.mm(x, weights.T), (rows, blocks_for(outputs, _FINISH_BLOCK))
-        constants = (accumulate, outputs, gate_of(matrix), _FINISH_BLOCK)
-        _finish[grid](out, product, matrix.bias, scale, *constants)
+        finish(out, torch.mm(x, weights.T)[None], matrix, scale, accumulate)
     else:
         torch.mm(x, weights.T, out=out)
 
@@ -56,6 +54,15 @@ def linear_by_head(out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None:
         matrix.data.transpose(1, 2),
         out=out.view(len(x), heads, matrix.outputs).transpose(0, 1),
     )
+
+
+def finish(
+    out: torch.Tensor, parts: torch.Tensor, matrix: Matrix, scale: float, accumulate: bool
+) -> None:
+    """The epilogue of a product that is the sum of `parts`: bias, gate, scale and residual."""
+    grid = (len(out), blocks_for(matrix.outputs, _FINISH_BLOCK))
+    constants = (accumulate, matrix.outputs, gate_of(matrix), _FINISH_BLOCK)
+    _finish[grid](out, parts, len(parts), matrix.bias, scale, *constants)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -85,10 +92,11 @@ def _linear(
     tl.store(target, result, wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _finish(
     out: tl.tensor,
-    product: tl.tensor,
+    parts: tl.tensor,
+    count: tl.tensor,
     bias: tl.tensor,
     scale: tl.tensor,
     ACCUMULATE: tl.constexpr,
@@ -96,14 +104,14 @@ def _finish(
     GATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The epilogue of a cuBLAS product, in one pass: bias, gate, scale and residual."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted = columns < OUTPUTS
-    source = product + row * (2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS)
-    result = _biased(source, bias, columns, wanted)
+    width: tl.constexpr = 2 * OUTPUTS if has_up_rows(GATE) else OUTPUTS
+    result = _biased(parts, count, bias, columns, wanted, width)
     if has_up_rows(GATE):
-        result = activate(result, _biased(source, bias, OUTPUTS + columns, wanted), GATE)
+        ups = _biased(parts, count, bias, OUTPUTS + columns, wanted, width)
+        result = activate(result, ups, GATE)
     elif GATE == "relu2":
         result = relu2(result)
     result *= scale
@@ -114,8 +122,19 @@ def _finish(
 
 
 @triton.jit
-def _biased(row: tl.tensor, bias: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    values = tl.load(row + columns, wanted, 0.0).to(tl.float32)
+def _biased(
+    parts: tl.tensor,
+    count: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    wanted: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Returns the sum of this program's row over `count` parts, and the bias."""
+    values = tl.zeros(columns.shape, tl.float32)
+    for part in range(count):
+        row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
+        values += tl.load(parts + row * WIDTH + columns, wanted, 0.0).to(tl.float32)
     if bias is not None:
         values += tl.load(bias + columns, wanted, 0.0)
     return values

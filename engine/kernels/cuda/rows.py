@@ -7,6 +7,7 @@ import triton.language as tl
 from ....wire.pages import PAGE_TOKENS
 from ...spec import QueryScaling
 from ..interface import Batch, Factor, HeadNorms, Matrix
+from .packed import Packed, dequantize, row_factors
 from .tiles import activate, blocks_for, covering, has_rows, warps_for
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
@@ -19,6 +20,12 @@ def embed(out: torch.Tensor, ids: torch.Tensor, matrix: Matrix, scale: float) ->
     if not has_rows(out, ids):
         return
     rows, size = out.shape
+    if matrix.format:
+        grid = (rows, blocks_for(matrix.format.columns, _BLOCK))
+        _embed_quantized[grid](
+            out, ids, Packed.of(matrix), matrix.order, float(scale), size, _BLOCK
+        )
+        return
     block = covering(size)
     _embed[(rows,)](out, ids, matrix.data, float(scale), size, block, num_warps=warps_for(block))
 
@@ -51,6 +58,28 @@ def _embed(
     token = tl.load(ids + row).to(tl.int64)
     values = tl.load(table + token * SIZE + columns, columns < SIZE)
     tl.store(out + row * SIZE + columns, values.to(tl.float32) * scale, columns < SIZE)
+
+
+@triton.jit(do_not_specialize_on_alignment=["ids"])
+def _embed_quantized(
+    out: tl.tensor,
+    ids: tl.tensor,
+    table: Packed,
+    order: tl.tensor,
+    scale: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token, wanted = tl.load(ids + row + tl.arange(0, 1)), tl.full((1,), 1, tl.int1)
+    values = dequantize(table, 0, token, wanted, start, BLOCK, tl.float32).reshape(BLOCK)
+    values *= row_factors(table, 0, token, wanted, tl.float32)
+    columns = start + tl.arange(0, BLOCK)
+    real = columns < table.COLUMNS
+    if order is not None:
+        columns = tl.load(order + columns, real, -1)
+        real = columns >= 0
+    tl.store(out + row * SIZE + columns, values * scale, real)
 
 
 @triton.jit
