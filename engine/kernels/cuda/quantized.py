@@ -39,7 +39,12 @@ def tiling(height: int, matrix: Matrix, itemsize: int) -> dict[str, Any]:
 @cache
 def _tiling(height: int, outputs: int, columns: int, gate: str, itemsize: int) -> dict[str, Any]:
     # Each warp dequantizes the weights of 16 outputs, so that no two do the same work.
-    width, depth, stages = (64, 128, 4) if height <= FEW_ROWS else (max(height, 64), 64, 3)
+    if height <= FEW_ROWS:
+        width, depth, stages = 64, 128, 4
+    elif height > 64 and has_up_rows(gate):  # two tiles of sums leave few registers for weights
+        width, depth, stages = 128, 32, 4
+    else:
+        width, depth, stages = height, 64, 3
     width = max(min(width, covering(outputs)), LEAST_SIDE)
     return {
         "OUTPUTS": outputs,

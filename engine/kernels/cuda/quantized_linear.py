@@ -35,7 +35,9 @@ def linear(
     if matrix.order is not None:
         experts = torch.arange(rows * heads, dtype=torch.int32, device=x.device) % heads
         x = in_order(x.view(rows * heads, -1), matrix, experts)
-    height = FEW_ROWS if rows <= FEW_ROWS else 64 if rows <= 64 else 128
+    # Rows that are not aligned are stored value by value, with more addresses than a tall tile has
+    # registers for.
+    height = FEW_ROWS if rows <= FEW_ROWS else 64 if rows <= 64 or matrix.outputs % 16 else 128
     sizes = tiling(height, matrix, x.itemsize)
     tiles = blocks_for(rows, height) * blocks_for(matrix.outputs, sizes["BLOCK_N"])
     room = multiprocessors * (_SHORT_TILES if height == FEW_ROWS else 1) // tiles
@@ -75,13 +77,13 @@ def _quantized_linear(
     total, up = sums(x, rows, live, matrix, head, outputs, first, end, OUTPUTS, GATE, BLOCK_K)
     wanted = (outputs < OUTPUTS)[:, None] & live[None, :]
     if splits > 1:
-        part = parts + (split * count + rows)[None, :] * matrix.HEIGHT + outputs[:, None]
+        part = (parts + (split * count + rows) * matrix.HEIGHT)[None, :] + outputs[:, None]
         tl.store(part, total, wanted)
         if has_up_rows(GATE):
             tl.store(part + OUTPUTS, up, wanted)
     else:
         result = scale * activated(total, up, bias, head, outputs, OUTPUTS, GATE)
-        target = out + rows[None, :] * OUTPUTS + outputs[:, None]
+        target = (out + rows * OUTPUTS)[None, :] + outputs[:, None]
         if ACCUMULATE:
             result += tl.load(target, wanted).to(tl.float32)
         tl.store(target, result, wanted)
