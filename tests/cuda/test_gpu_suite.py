@@ -17,4 +17,4 @@ def test_it_passes_with_only_torch_numpy_safetensors_and_pytest():
     run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "deselected" not in run.stdout
-    assert run.stdout.count("of the measured") == 2
+    assert run.stdout.count("of the measured") == 2 * 4  # two for each kind of weights

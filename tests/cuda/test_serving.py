@@ -4,6 +4,8 @@ import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.deployment.test_expert_parallel import Group, Stream, front, ready
 from tests.simulated import workers
 from tests.support.engines import LocalEngine, random_tokens
@@ -53,6 +55,20 @@ def test_turns_through_a_remote_prefill_are_those_of_cpu_workers(tiny_model):
         with gpu.abandoned([7] * 40, max_tokens=3000):
             wait_until(lambda: gpu.kv("in_use", "decode") > 48, "the stream to grow")
         gpu.wait_idle()
+
+
+@pytest.mark.parametrize("rounding", ["int8", "int4", "fp8"])
+def test_a_rounded_model_gives_the_tokens_that_it_does_on_a_cpu(tiny_model, rounding):
+    prompt, options = random_tokens(45, 0), {"kv_cache_dtype": "float32", "quantization": rounding}
+    alone = LocalEngine(tiny_model, **options)
+    with contextlib.ExitStack() as stack:
+        flags = ("--port=0", "--threads=1", "--compute-dtype=float32", f"--quantization={rounding}")
+        worker = Forked("decode", tiny_model, *flags, *FP32, *SMALL, prepare=workers.install)
+        api = front(stack, tiny_model, stack.enter_context(worker).address, 1)
+        tokens = api.complete(prompt, max_tokens=20)["tokens"]
+        assert tokens == alone.run([prompt], max_tokens=20)[0].generated
+        assert "captured 3 CUDA graphs" in worker.log
+        api.wait_idle()
 
 
 def test_a_decoding_request_outlives_a_rank_that_is_killed(tiny_model):

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from warmturn.common.errors import StartupError
 from warmturn.engine.kernels import backends
 from warmturn.engine.kernels.check.startup import check_kernels
 from warmturn.engine.kernels.cuda.backend import CudaKernels
+from warmturn.engine.quantization.rounding import rounded
 
 
 @pytest.fixture
@@ -35,6 +37,12 @@ def test_the_shapes_of_published_models_pass(load, caplog, model, kv_dtype):
 def test_models_with_mla_moe_and_recurrent_layers_pass(either_kernels, family):
     config = kernel_config(tiny_spec(family))
     check_kernels(either_kernels(config), config)
+
+
+def test_a_rounded_model_passes(load):
+    config = kernel_config(tiny_spec("qwen3_moe"))
+    quantize = partial(rounded, rounding="int4", device=config.device)
+    assert load("triton", replace(config, quantizers=(quantize,))).name == "triton"
 
 
 @pytest.mark.flashinfer

@@ -13,6 +13,7 @@ from tests.gpu.families import tiny_spec
 from tests.gpu.rigs import Driver, random_tokens
 from warmturn.engine.cuda.runner import CudaRunner
 from warmturn.engine.layers.decoder import Decoder
+from warmturn.engine.quantization.rounding import bits_per_weight
 from warmturn.engine.spec import RopeSpec
 from warmturn.wire.pages import pages_for
 
@@ -75,12 +76,13 @@ def step_seconds(driver, prompt, max_tokens):
     return [end - start for start, end in pairwise(times)]
 
 
+@pytest.mark.parametrize("rounding", [None, "int8", "int4", "fp8"])
 @pytest.mark.parametrize("gpu", ["16 bits"], indirect=True)
-def test_decode_bandwidth_and_prefill_rate(gpu):
+def test_decode_bandwidth_and_prefill_rate(gpu, rounding):
     bandwidth, rate = card_limits(gpu.dtype)
     device = gpu.open()
     kernels = gpu.kernels(device, SPEC)
-    model = Decoder(SPEC, kernels, RandomWeights(gpu.dtype))
+    model = Decoder(SPEC, kernels, RandomWeights(gpu.dtype), rounding=rounding)
     sizes = {"max_tokens": PROMPT, "max_sequences": 8, "max_length": 2 * PROMPT}
     runner = CudaRunner(model, kernels, device, kv_dtype=gpu.dtype, **sizes)
     runner.allocate(pages_for(2 * PROMPT))
@@ -92,17 +94,20 @@ def test_decode_bandwidth_and_prefill_rate(gpu):
 
     table, size = SPEC.vocab_size * SPEC.hidden_size, gpu.dtype.itemsize
     layers = SPEC.dense_parameters - 2 * table
-    assert model.weight_bytes == (layers + 2 * table) * size
+    table_bytes = table * (bits_per_weight("int8") / 8 if rounding else size)
+    least = layers * (bits_per_weight(rounding) / 8 if rounding else size) + 2 * table_bytes
+    assert least <= model.weight_bytes <= least * (1.05 if rounding else 1)
     # A step reads one row of the embeddings, and makes one row of logits. Attention is causal.
     kv = SPEC.kv_values_per_token * (CONTEXT + STEPS / 2)
-    read = (layers + table + kv) * size / decode
+    read = (model.weight_bytes - table_bytes + kv * size) / decode
     attention = (
         2 * len(SPEC.layers) * SPEC.attention.num_heads * SPEC.attention.head_dim * PROMPT**2
     )
     computed = (2 * layers * PROMPT + 2 * table + attention) / prefill
     where = "a simulated device, so these mean nothing" if INTERPRETED else kernels.description
     print(
-        f"\n{SPEC.dense_parameters / 1e9:.2f}B random parameters in {gpu.dtype} on {where}\n"
+        f"\n{SPEC.dense_parameters / 1e9:.2f}B random parameters in {rounding or gpu.dtype} "
+        f"on {where}\n"
         f"  decode, batch 1, context {CONTEXT}: {1 / decode:.1f} tokens/s, {read / 1e9:.0f} GB/s, "
         f"{read / bandwidth:.0%} of the measured {bandwidth / 1e9:.0f} GB/s\n"
         f"  prefill of {PROMPT}: {PROMPT / prefill:.0f} tokens/s, {computed / 1e12:.0f} TFLOP/s, "

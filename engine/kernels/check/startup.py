@@ -21,7 +21,7 @@ def check_kernels(kernels: Kernels, config: KernelConfig) -> None:
     """Raises Mismatch. On a GPU the sizes reach each variant of a kernel, and so compile it."""
     trial, on_gpu = Trial(kernels, config), config.device.type == "cuda"
     for each in [Trial(kernels, config, quantize) for quantize in config.quantizers] or [trial]:
-        _check_projections(each, (1, 130) if on_gpu else (1, 19))
+        _check_projections(each, (1, 40, 130) if on_gpu else (1, 19))
         for moe in dict.fromkeys(config.spec.moe_layers):
             _check_moe(each, moe, on_gpu)
 
