@@ -1,4 +1,5 @@
-"""Compiles the kernels for an H100, with or without one, as published models would launch them.
+"""Compiles the kernels for an H100, and the quantized ones for an A100 too, as published models
+would launch them. It needs no GPU.
 
 `make check-cuda` runs this file by name: a process cannot both interpret and compile.
 """
@@ -59,7 +60,7 @@ QUANTIZED = [
     ("int8", "granite-3.1-1b-a400m", torch.float32),
     *((form, "odd sizes", torch.float16) for form in FORMS if form not in PUBLISHED_FORMS),
 ]
-PRODUCT_ROWS = (1, 40, 700, 1500, 4096)
+PRODUCT_ROWS = (1, 40, 200, 700, 1500, 4096)
 
 
 @pytest.fixture
@@ -78,7 +79,7 @@ def compiled(monkeypatch, capability):
         made[kernel.hash] = kernel
 
     card = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: capability,  # Triton remembers each device's target
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
