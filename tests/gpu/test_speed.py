@@ -13,7 +13,7 @@ from tests.gpu.families import tiny_spec
 from tests.gpu.rigs import Driver, random_tokens
 from warmturn.engine.cuda.runner import CudaRunner
 from warmturn.engine.layers.decoder import Decoder
-from warmturn.engine.quantization.rounding import bits_per_weight
+from warmturn.engine.quantization.widths import bits_per_weight
 from warmturn.engine.spec import RopeSpec
 from warmturn.wire.pages import pages_for
 
