@@ -1,8 +1,8 @@
 """Measures Warmturn, and with --peer a running server on the same cores, in alternating rounds.
 
 Flags that are not listed here go to `warmturn serve`. The peer must have the same model at the same
-precision (Q8_0 for `--quantization int8`) and room for 2,304 tokens in a slot. For `decode` it
-needs 32 slots, and should be newly started.
+width (Q8_0 for `--quantization int8`, Q4_0 for `int4`) and room in a slot for 2,304 tokens, or for
+the longest prompt. For `decode` it needs 32 slots, and should be newly started.
 """
 
 import argparse
@@ -44,8 +44,7 @@ from .tables import markdown
 # The parts, in running order. Decode is first, while a new peer still fills adjacent slots.
 _SERVED: dict[str, Callable[[parts.Rig], Iterator[Figure]]] = {
     "decode": parts.decode,
-    "prefill-512": parts.prefill_short,
-    "prefill-2048": parts.prefill_long,
+    **{f"prefill-{n}": functools.partial(parts.prefill, length=n) for n in (512, 2048, 8192)},
     "lone": parts.lone,
     "agent": parts.agent,
     "gap": parts.gap,

@@ -27,7 +27,7 @@ from .demands import Demand, Demands
 from .results import Figure, Origin
 from .streams import complete, interrupt, steady_rate
 
-SHORT, CONTEXT, LONG, ARRIVING = 32, 512, 2048, 2000
+SHORT, CONTEXT, ARRIVING = 32, 512, 2000
 # For each number of streams, the tokens that each generates.
 DECODE_TOKENS = {1: 64, 8: 24, 32: 20}
 _PROMPTS_A_ROUND = 4
@@ -101,21 +101,17 @@ def decode(rig: Rig, with_prefill: bool = False) -> Iterator[Figure]:
     """
     prompts = rig.prompts(max(DECODE_TOKENS), CONTEXT)
     starts = range(0, len(prompts), _PROMPTS_A_ROUND)
-    prefill = _prefill(rig, [prompts[start : start + _PROMPTS_A_ROUND] for start in starts])
+    figure = _prefill(rig, [prompts[start : start + _PROMPTS_A_ROUND] for start in starts])
     if with_prefill:
-        yield prefill
+        yield figure
     for streams, tokens in DECODE_TOKENS.items():
         demand = rig.demands.decode(streams, CONTEXT + tokens / 2)
         jobs = [(prompts[:streams], tokens)] * rig.rounds
         yield rig.rates(f"Decode, {streams} at once", demand, jobs, _decode_rate)
 
 
-def prefill_short(rig: Rig) -> Iterator[Figure]:
-    yield _prefill(rig, [rig.prompts(1, CONTEXT) for _ in range(rig.rounds)])
-
-
-def prefill_long(rig: Rig) -> Iterator[Figure]:
-    yield _prefill(rig, [rig.prompts(1, LONG) for _ in range(rig.rounds)])
+def prefill(rig: Rig, length: int) -> Iterator[Figure]:
+    yield _prefill(rig, [rig.prompts(1, length) for _ in range(rig.rounds)])
 
 
 def agent(rig: Rig) -> Iterator[Figure]:

@@ -62,8 +62,7 @@ def _row(figure: Figure) -> list[str]:
 
 
 def _shares(figure: Figure) -> list[str]:
-    floats = figure.origin.weights != "int8"  # the measured FLOP limit is not int8's
-    both = (figure.bandwidth_shares, figure.arithmetic_shares if floats else [])
+    both = (figure.bandwidth_shares, figure.arithmetic_shares)
     return [f"{statistics.median(shares):.0%}" if shares else "" for shares in both]
 
 

@@ -3,17 +3,26 @@
 from .results import Figure
 
 _SMOL, _GRANITE = "SmolLM2-135M-Instruct", "granite-3.1-1b-a400m-instruct"
+
+
+def _both(ratio: float) -> dict[str, float]:
+    return {_SMOL: ratio, _GRANITE: ratio}
+
+
 # The start of a work's name, the weights, and the target of each model.
 _TARGETS = [
-    ("Prefill", "16-bit", {_SMOL: 1.25, _GRANITE: 1.8}),
-    ("Decode, 1 ", "16-bit", {_SMOL: 1.3, _GRANITE: 1.3}),
-    ("Decode, 32 ", "16-bit", {_SMOL: 1.8, _GRANITE: 3}),
-    ("Agent", "16-bit", {_GRANITE: 2}),
+    ("Prefill", "16-bit", _both(2)),
+    ("Decode, 32 ", "16-bit", _both(2.5)),
+    ("Agent", "16-bit", {_GRANITE: 5}),
     ("Longest gap", "16-bit", {_GRANITE: 5}),
-    ("Lone user, TTFT", "16-bit", {_SMOL: 1 / 1.15, _GRANITE: 1 / 1.15}),
-    ("Lone user, decode", "16-bit", {_SMOL: 0.85, _GRANITE: 0.85}),
-    ("Decode, 1 ", "int8", {_SMOL: 1.2, _GRANITE: 1.2}),
-    ("Decode, 32 ", "int8", {_SMOL: 2, _GRANITE: 2}),
+    ("Lone user, TTFT", "16-bit", _both(1 / 1.15)),
+    ("Lone user, decode", "16-bit", _both(0.85)),
+    ("Prefill", "int8", _both(3)),
+    ("Decode, 1 ", "int8", _both(1.5)),
+    ("Decode, 32 ", "int8", _both(3)),
+    ("Prefill", "int4", _both(2.5)),
+    ("Decode, 1 ", "int4", _both(1.4)),
+    ("Decode, 32 ", "int4", _both(2.5)),
 ]
 
 
