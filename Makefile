@@ -38,8 +38,8 @@ test-clients: install-dev
 	$(BIN)/python -m tests.clients.programs
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/pytest tests/clients $(ARGS)'
 
-# The CPU kernels' tests on NEON, under qemu-user, and on AVX-VNNI, whose one instruction is trapped
-# where the processor lacks it. It needs x86-64, g++-aarch64-linux-gnu and qemu-user.
+# The CPU kernels' tests on NEON, under qemu-user, and on AVX-VNNI, whose instructions are trapped
+# where the processor lacks them. It needs x86-64, g++-aarch64-linux-gnu and qemu-user.
 test-emulated: install-dev
 	EMULATE=aarch64 $(BIN)/pytest tests/engine/test_kernels.py tests/engine/test_quantized_kernels.py $(ARGS)
 	EMULATE=avx-vnni $(BIN)/pytest tests/engine/test_quantized_kernels.py -k avx2-fast $(ARGS)

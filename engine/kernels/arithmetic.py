@@ -1,12 +1,14 @@
 """`--compute-dtype`: what a CPU's products round their rows of activations to. Sums are fp32.
 
-    weights            float32   bfloat16   auto, with the instructions
-    fp32, fp16         fp32      fp32       fp32
-    bf16, fp8          fp32      bf16       bf16
-    int8, int4, fp4    fp32      int16      int8, or int16 without VNNI
+    weights       float32   bfloat16   auto, with the instructions
+    fp32, fp16    fp32      fp32       fp32
+    bf16, fp8     fp32      bf16       bf16
+    int8          fp32      int16      int16
+    int4, fp4     fp32      int16      int8, or int16 without VNNI
 
-With `--quantization int8`, `float32` too rounds rows to int16, which doubles its speed.
-An int16 row has one scale. An int8 row has one for each span of up to 64 columns, within a group.
+With `--quantization int8`, `float32` too rounds rows to int16. An int16 row has one scale, and an
+int8 row one for each span of up to 64 columns within a group. int8 rows would double the error of
+8-bit weights, and add a hundredth to that of 4-bit ones.
 """
 
 import math
@@ -25,12 +27,16 @@ class Arithmetic:
     """By default, that of `float32`."""
 
     bfloat16: bool = False  # which attention over an fp16 cache uses too
-    integers: torch.dtype = torch.float32  # the rows of int8, int4 and fp4 weights
+    integers: torch.dtype = torch.float32  # the rows of int4 and fp4 weights
+
+    @property
+    def vnni(self) -> bool:
+        return self.integers == torch.int8
 
     def row_type(self, weights: torch.dtype, form: QuantFormat | None) -> torch.dtype:
         """`weights` is the type of weights that have no quantized format."""
         if form and form.code != "fp8":
-            return self.integers
+            return torch.int16 if self.vnni and form.bits == 8 else self.integers
         narrow = self.bfloat16 and (form or weights == torch.bfloat16)
         return torch.bfloat16 if narrow else torch.float32
 

@@ -93,7 +93,7 @@ class CpuKernels(Kernels):
         self.weight_layout = f"panels-{panels.VERSION}-{self.lanes}-{arithmetic}"
         self._arena = Arena()
         self._recording: _Recording | None = None
-        extensions = " bf16" * arithmetic.bfloat16 + " vnni" * (arithmetic.integers == torch.int8)
+        extensions = " bf16" * arithmetic.bfloat16 + " vnni" * arithmetic.vnni
         self.description = f"cpu backend ({self._instruction_set}{extensions}), {threads} threads"
         _native.set_threads(threads)
         # torch only holds the buffers here. Its threads would compete with the kernels for cores.
@@ -318,6 +318,7 @@ class CpuKernels(Kernels):
             matrix.data,
             _CODES[form.code] if form else _TYPES[dtype],
             _TYPES[self.arithmetic.row_type(dtype, form)],
+            self.arithmetic.vnni,
             *(matrix.outputs, matrix.inputs, _GATES[matrix.gate] if matrix.gate else 0),
             *((form.columns, form.group) if form else (matrix.inputs, 0)),
             *(scales, 0 if scales is None else _TYPES[scales.dtype]),

@@ -14,23 +14,27 @@
 #include "operations.h"
 
 #if defined(__x86_64__)
-// Carries out AVX-VNNI's vpdpbusd on three ymm registers, for a processor that lacks it.
-void emulate_vpdpbusd(int, siginfo_t*, void* context) {
+// Carries out AVX-VNNI's vpdpbusd or vpdpwssd on three ymm registers, for a processor that lacks it.
+void emulate_vnni(int, siginfo_t*, void* context) {
   mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
   const uint8_t* code = reinterpret_cast<const uint8_t*>(machine.gregs[REG_RIP]);
   // A three-byte VEX prefix of 256.66.0F38.W0, the opcode, and a ModRM byte with no memory operand.
-  if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x87) != 5 || code[3] != 0x50 || code[4] < 0xc0) {
+  if (code[0] != 0xc4 || (code[1] & 0x1f) != 2 || (code[2] & 0x87) != 5 || (code[3] & ~2) != 0x50 ||
+      code[4] < 0xc0) {
     std::abort();
   }
   const int sum = (code[4] >> 3 & 7) | (~code[1] >> 4 & 8);
-  const int unsigned_bytes = ~code[2] >> 3 & 15, signed_bytes = (code[4] & 7) | (~code[1] >> 2 & 8);
+  const int first = ~code[2] >> 3 & 15, second = (code[4] & 7) | (~code[1] >> 2 & 8);
   // XSAVE keeps the registers' lower and upper halves apart.
   for (const int start : {160, 576}) {
     uint8_t* halves = reinterpret_cast<uint8_t*>(machine.fpregs) + start;
     uint32_t sums[4];
     std::memcpy(sums, halves + 16 * sum, 16);
+    const uint8_t *a = halves + 16 * first, *b = halves + 16 * second;
+    const auto short_at = [](const uint8_t* bytes) { return int16_t(bytes[0] | bytes[1] << 8); };
     for (int i = 0; i < 16; ++i) {
-      sums[i / 4] += halves[16 * unsigned_bytes + i] * int8_t(halves[16 * signed_bytes + i]);
+      if (code[3] == 0x50) sums[i / 4] += a[i] * int8_t(b[i]);
+      if (code[3] == 0x52 && i % 2 == 0) sums[i / 4] += short_at(a + i) * short_at(b + i);
     }
     std::memcpy(halves + 16 * sum, sums, 16);
   }
@@ -41,7 +45,7 @@ void emulate_vpdpbusd(int, siginfo_t*, void* context) {
 int main(int, char** arguments) {
 #if defined(__x86_64__)
   struct sigaction action = {};
-  action.sa_sigaction = emulate_vpdpbusd, action.sa_flags = SA_SIGINFO;
+  action.sa_sigaction = emulate_vnni, action.sa_flags = SA_SIGINFO;
   sigaction(SIGILL, &action, nullptr);
 #endif
   const int file = open(arguments[1], O_RDWR);

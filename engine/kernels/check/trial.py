@@ -32,7 +32,7 @@ class Trial:
         )
         # The type whose roundings may come between the two results.
         coarse = kernels.arithmetic.bfloat16 or (
-            quantize and kernels.arithmetic.integers == torch.int8
+            quantize and kernels.arithmetic.vnni
         )
         self._coarsest = torch.bfloat16 if coarse else kernels.dtype
         self._generator = torch.Generator(config.device).manual_seed(0)

@@ -14,13 +14,14 @@ struct Block {
 };
 
 template <Type Code, class Function>
-void with_quantized_tile(Type row_type, Function function) {
-  if (row_type == Type::float32) function(QuantizedTile<FloatTurn<Code>>{});
+void with_quantized_tile(const Matrix& matrix, Function function) {
+  if (matrix.row_type == Type::float32) return function(QuantizedTile<FloatTurn<Code>>{});
   if constexpr (Code != Type::float8) {
-    if (row_type == Type::int16) function(QuantizedTile<IntegerTurn<Code, int16_t>>{});
 #if LANES > 4
-    if (row_type == Type::int8) function(QuantizedTile<IntegerTurn<Code, int8_t>>{});
+    using Vnni = std::conditional_t<Code == Type::int8, VnniShortPairs, ByteQuads>;
+    if (matrix.vnni) return function(QuantizedTile<IntegerTurn<Code, Vnni>>{});
 #endif
+    function(QuantizedTile<IntegerTurn<Code, ShortPairs>>{});
   }
 }
 
@@ -32,10 +33,10 @@ void with_tile(const Matrix& matrix, Function function) {
     return matrix.scales ? function(QuantizedTile<Float8PairTurn>{}) : function(PlainTile<BFloatPair>{});
   }
 #endif
-  if (matrix.type == Type::int8) with_quantized_tile<Type::int8>(matrix.row_type, function);
-  if (matrix.type == Type::int4) with_quantized_tile<Type::int4>(matrix.row_type, function);
-  if (matrix.type == Type::float8) with_quantized_tile<Type::float8>(matrix.row_type, function);
-  if (matrix.type == Type::float4) with_quantized_tile<Type::float4>(matrix.row_type, function);
+  if (matrix.type == Type::int8) with_quantized_tile<Type::int8>(matrix, function);
+  if (matrix.type == Type::int4) with_quantized_tile<Type::int4>(matrix, function);
+  if (matrix.type == Type::float8) with_quantized_tile<Type::float8>(matrix, function);
+  if (matrix.type == Type::float4) with_quantized_tile<Type::float4>(matrix, function);
   with_type(matrix.type, [&](auto* type) { function(PlainTile<std::remove_pointer_t<decltype(type)>>{}); });
 }
 

@@ -32,6 +32,7 @@ struct Matrix {
   const char* data;
   Type type;
   Type row_type;  // what a product rounds its rows to: see ../arithmetic.py
+  int64_t vnni;   // with it, the rows of 8-bit integers are int16 and those of 4-bit codes int8
   int64_t outputs, inputs;
   Gate gate;  // if `gated`, an output comes from two rows of weights
   // Of quantized weights: see `QuantizedWeight` in ../../quantization/weight.py.

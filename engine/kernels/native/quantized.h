@@ -57,9 +57,9 @@ struct Float8PairTurn {
 #endif
 
 // Integer or e2m1 codes, by int8 or int16 rows.
-template <Type Code, class Value>
+template <Type Code, class Operand>
 struct IntegerTurn {
-  typedef Value Row;
+  typedef std::conditional_t<std::is_same_v<Operand, ByteQuads>, int8_t, int16_t> Row;
   typedef Ints Sum;
   static constexpr int kLineBytes = 4 * kPanel * bits_of(Code) / 8, kBytes = kTurn / 4 * kLineBytes;
 
@@ -79,7 +79,7 @@ struct IntegerTurn {
         add_line<kTurn / 4>(low, high, x + line, ByteQuads{first}, ByteQuads{second});
       } else {
         UNROLL for (int odd = 0; odd < 2; ++odd) {
-          const auto pairs = [&](Ints quads) { return ShortPairs{quads >> 8 * odd & 0x00ff00ff}; };
+          const auto pairs = [&](Ints quads) { return Operand{quads >> 8 * odd & 0x00ff00ff}; };
           add_line<kTurn / 2>(low, high, x + 2 * line + odd, pairs(first), pairs(second));
         }
       }

@@ -106,10 +106,11 @@ INLINE Floats load(const Byte* address) {
 // A vector's lanes as pairs of bf16 or of int16, or as four bytes.
 struct BFloatPairs { Ints bits; };
 struct ShortPairs { Ints bits; };
+struct VnniShortPairs { Ints bits; };
 struct ByteQuads { Ints bits; };
 
 // `accumulate` is sum += a * b, where the products within a lane are added. Of ByteQuads, a's are
-// signed and b's unsigned. They need VNNI, and BFloatPairs need AVX-512 BF16: the caller checks.
+// signed and b's unsigned. Those and VnniShortPairs need VNNI, and BFloatPairs AVX-512 BF16.
 // A tile's sums fill the registers, and only assembly keeps the compiler from moving and spilling them.
 #if LANES > 4
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
@@ -122,6 +123,15 @@ INLINE void accumulate(Ints& sum, ShortPairs a, ShortPairs b) {
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
       : "+v"(own), "=&v"(products)
       : "v"(a.bits), "v"(b.bits));
+  sum = own;
+}
+INLINE void accumulate(Ints& sum, VnniShortPairs a, VnniShortPairs b) {
+  Ints own = sum;
+#if LANES == 16
+  asm volatile("vpdpwssd %1, %2, %0" : "+v"(own) : "v"(a.bits), "v"(b.bits));
+#else
+  asm volatile("%{vex%} vpdpwssd %1, %2, %0" : "+x"(own) : "x"(a.bits), "x"(b.bits));
+#endif
   sum = own;
 }
 INLINE void accumulate(Ints& sum, ByteQuads a, ByteQuads b) {
