@@ -31,6 +31,8 @@ from warmturn.common.settings import DEFAULT_MODEL, EngineSettings
 from warmturn.engine.kernels import peak
 from warmturn.engine.layers.weights import Weights
 from warmturn.engine.models.registry import read_spec
+from warmturn.engine.quantization.config import QuantConfig, read_quant_config
+from warmturn.engine.quantization.widths import bits_per_weight
 from warmturn.worker.startup import limits, sizing
 
 from .. import local_server
@@ -86,11 +88,23 @@ def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | 
     settings, checkpoint = engine_settings(flags), Checkpoint.find(options.model)
     dtype = Weights(checkpoint, settings.dtype).dtype
     kv_dtype = getattr(torch, sizing.kv_cache_dtype(settings, str(dtype).removeprefix("torch.")))
-    quantized = settings.quantization == "int8"
-    demands = Demands(read_spec(checkpoint), 1 if quantized else dtype.itemsize, kv_dtype.itemsize)
+    spec, head = read_spec(checkpoint), float(dtype.itemsize)
+    name = (
+        f"{8 * dtype.itemsize}-bit"
+        if read_quant_config(checkpoint) == QuantConfig()
+        else "quantized"
+    )
+    if settings.quantization != "none":
+        name, head = settings.quantization, bits_per_weight("int8") / 8
+    tables = spec.vocab_size * spec.hidden_size * (2 - spec.tied_embeddings)
+    layers = spec.dense_parameters + spec.num_experts * spec.expert_parameters - tables
+    size = (
+        sizing.weight_bytes(checkpoint, spec, settings, spec.num_experts) - tables * head
+    ) / layers
+    demands = Demands(spec, size, kv_dtype.itemsize, head)
     origin = Origin(
         model=options.model,
-        weights="int8" if quantized else f"{8 * dtype.itemsize}-bit",
+        weights=name,
         note=options.note,
         command=f"python -m benchmarks.speed {shlex.join(_without_peer_command(sys.argv[1:]))}",
         peer_command=options.peer_command,

@@ -17,14 +17,15 @@ class Demand:
 @dataclass(frozen=True)
 class Demands:
     spec: ModelSpec
-    weight_bytes: int  # of one value; the scales of quantized weights are left out
+    weight_bytes: float  # of one value, with its share of the scales
     kv_bytes: int
+    head_bytes: float | None = None  # of one of the LM head's values, if that differs
 
     def decode(self, streams: int, context: float) -> Demand:
         context = self._seen(context)
         flops = 2 * (self._in_layers(1) + self._head) + self._attention_flops * context
         flops += self._state_flops
-        weights = (self._in_layers(streams) + self._head) * self.weight_bytes
+        weights = self._read(streams)
         return Demand(weights / streams + self._token_bytes * context + 4 * self._state, flops)
 
     def prefill(self, tokens: int) -> Demand:
@@ -34,7 +35,12 @@ class Demands:
         whole = 2 * self._in_layers(1) + self._attention_flops * context + self._state_flops
         last = 2 * spec.hidden_size * spec.attention.kv_cache.values_per_token
         flops = whole * spec.last_caching_layer / layers + last + 2 * self._head / tokens
-        return Demand((self._in_layers(tokens) + self._head) * self.weight_bytes / tokens, flops)
+        return Demand(self._read(tokens) / tokens, flops)
+
+    def _read(self, rows: int) -> float:
+        """The bytes of weights that a step of `rows` tokens reads."""
+        head = self._head * (self.head_bytes or self.weight_bytes)
+        return self._in_layers(rows) * self.weight_bytes + head
 
     def _seen(self, context: float) -> float:
         """How much of a context the average layer reads."""

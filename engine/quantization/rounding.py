@@ -28,22 +28,23 @@ def _round(weights: torch.Tensor, rounding: Rounding) -> QuantizedWeight:
     inputs, group = weights.shape[1], GROUPS[rounding]
     groups = functional.pad(weights.float(), (0, -inputs % group)).unflatten(1, (-1, group))
     if rounding == "int4":
-        scales = _int4_scales(groups)
+        codes, scales = _int4(groups)
     else:
         scales = (groups.abs().amax(2) / (127 if rounding == "int8" else 448)).bfloat16()
-    ratios = (groups / scales.float()[..., None]).nan_to_num_(0, 0, 0)
-    if rounding == "fp8":
-        codes = ratios.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    else:
-        least, most, zero = (-127, 127, 128) if rounding == "int8" else (-8, 7, 8)
-        codes = ratios.round_().clamp_(least, most).add_(zero).to(torch.uint8)
+        ratios = (groups / scales.float()[..., None]).nan_to_num_(0, 0, 0)
+        if rounding == "fp8":
+            codes = ratios.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        else:
+            codes = ratios.round_().clamp_(-127, 127).add_(128).to(torch.uint8)
     return QuantizedWeight(rounding, codes.flatten(1)[:, :inputs], group, scales)
 
 
-def _int4_scales(groups: torch.Tensor) -> torch.Tensor:
-    """Returns, of a few scales for each group, the one with the least squared error.
+def _int4(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the codes and scales. Of a few steps for each group, the least squared error wins.
 
     Codes run from -8 to 7, so a scale's sign puts the group's largest weight on the longer side.
+    The scale then keeps the group's length along its own direction. That of least squares would
+    shrink every matrix a little, and the layers would compound it.
     """
     least, most = groups.amin(2), groups.amax(2)
     peaks = torch.where(most > -least, -most, -least)
@@ -51,8 +52,8 @@ def _int4_scales(groups: torch.Tensor) -> torch.Tensor:
     best, best_gain = torch.zeros_like(peaks), torch.zeros_like(peaks)
     for peak in _INT4_PEAKS:
         codes = (units * peak).round_().clamp_(-8, 7)
-        product = (codes * units).sum(2)
-        fitted = product / codes.square_().sum(2)  # by least squares, for these codes
-        gain = product * fitted
-        best, best_gain = torch.where(gain > best_gain, fitted, best), gain.fmax(best_gain)
-    return (best * peaks).bfloat16()
+        gain = (codes * units).sum(2).square_() / codes.square_().sum(2)
+        best, best_gain = best.masked_fill_(gain > best_gain, peak), gain.fmax(best_gain)
+    codes = (units * best[..., None]).round_().clamp_(-8, 7)
+    steps = (units.square().sum(2) / (codes * units).sum(2)).nan_to_num_(0, 0, 0)
+    return codes.add_(8).to(torch.uint8), (steps * peaks).bfloat16()

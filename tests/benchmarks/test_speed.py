@@ -122,7 +122,7 @@ def answering(cached=0, missing=0):
 def test_both_sides_get_the_same_requests_and_take_turns_to_go_first(servers):
     rig, ours, peer = servers
     ours.script = peer.script = answering()
-    [figure] = parts.prefill_short(rig)
+    [figure] = parts.prefill(rig, 512)
     bodies = [exchange.body for exchange in ours.exchanges]
     assert bodies == [exchange.body for exchange in peer.exchanges]
     assert len({tuple(body["prompt"]) for body in bodies}) == len(figure.arithmetic_shares) == 2
@@ -138,4 +138,4 @@ def test_a_side_that_does_less_work_gives_no_figure(servers, script, message):
     rig, ours, peer = servers
     ours.script, peer.script = answering(), script
     with pytest.raises(BenchError, match=message):
-        list(parts.prefill_short(rig))
+        list(parts.prefill(rig, 512))

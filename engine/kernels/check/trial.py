@@ -31,9 +31,7 @@ class Trial:
             torch.get_num_threads(), config.device, kernels.arithmetic
         )
         # The type whose roundings may come between the two results.
-        coarse = kernels.arithmetic.bfloat16 or (
-            quantize and kernels.arithmetic.vnni
-        )
+        coarse = kernels.arithmetic.bfloat16 or (quantize and kernels.arithmetic.vnni)
         self._coarsest = torch.bfloat16 if coarse else kernels.dtype
         self._generator = torch.Generator(config.device).manual_seed(0)
 
