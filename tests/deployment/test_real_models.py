@@ -1,8 +1,9 @@
-"""Default flags on real checkpoints: accuracy against transformers in fp32, and routing."""
+"""Real checkpoints: accuracy against transformers in fp32, and default routing."""
 
 import contextlib
 import random
 from functools import partial
+from pydoc_data.topics import topics
 from statistics import mean
 
 import pytest
@@ -120,6 +121,22 @@ def test_logprobs_after_a_remote_prefill(model, monkeypatch):
     assert len(errors["plain"]) > 40
     assert mean(errors["plain"]) < 0.01
     assert max(errors["settled"]) < 0.05
+
+
+def test_the_default_arithmetic_is_no_further_from_fp32_than_transformers_in_bf16():
+    with serve(SMOL, "--compute-dtype=auto") as server:
+        api = server.api()
+        tokens = api.json("/tokenize", {"prompt": topics["specialnames"][:4000]})["tokens"][:400]
+        body = {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
+        (choice,) = api.json("/v1/completions", body)["choices"]
+    ours, model = torch.tensor(choice["logprobs"]["token_logprobs"][1:]), oracle(SMOL)
+    wanted = range(len(tokens) - 1), tokens[1:]
+    exact = oracle_logprobs(model, tokens)[wanted]
+    narrow = type(model).from_pretrained(SMOL, dtype=torch.bfloat16)
+    with torch.no_grad():
+        theirs = narrow(torch.tensor([tokens])).logits[0].float().log_softmax(-1)[wanted]
+    assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+    assert (ours - exact).abs().max() <= (theirs - exact).abs().max()
 
 
 @pytest.mark.alone

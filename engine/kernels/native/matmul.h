@@ -3,7 +3,7 @@
 constexpr int64_t kBlockBytes = LANES == 16 ? 512 << 10 : 256 << 10;  // half of a typical L2
 // Threads that share a block each gather it. With smaller ones, a prompt's blocks go round.
 constexpr int64_t kMostBlockRows = 256;
-constexpr int64_t kAheadBytes = 512;  // how far ahead in each plane weights are prefetched
+constexpr int64_t kAheadBytes = 2048;  // in each plane; with 512, one stream was a sixth slower on Zen 4
 
 // Rows [first, first + rows) of a product, which share one expert's weights and fit in L2.
 struct Block {
