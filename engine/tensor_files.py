@@ -127,7 +127,11 @@ class TensorFiles:
         rest = part.flatten().view(torch.uint8).numpy().data
         offset = extent.start + start * part.itemsize
         while rest:  # one read gives at most 2 GiB
-            if not (count := os.preadv(extent.file.fileno(), [rest], offset)):
+            try:
+                count = os.preadv(extent.file.fileno(), [rest], offset)
+            except OSError as error:
+                raise StartupError(f"cannot read {extent.file.name}: {error.strerror}") from error
+            if not count:
                 raise StartupError(f"cannot read {extent.file.name}: it is cut short")
             rest, offset = rest[count:], offset + count
         return part

@@ -90,7 +90,7 @@ class CpuKernels(Kernels):
         usable = dict(_native.instruction_sets())
         self._instruction_set = instruction_set or next(iter(usable))
         self.lanes, self.arithmetic = usable[self._instruction_set], arithmetic
-        self.weight_layout = f"panels-{panels.VERSION}-{self.lanes}-{arithmetic}"
+        self.weight_layout = f"panels-{self.lanes}-{arithmetic}"
         self._arena = Arena()
         self._recording: _Recording | None = None
         extensions = " bf16" * arithmetic.bfloat16 + " vnni" * arithmetic.vnni

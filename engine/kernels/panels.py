@@ -18,8 +18,6 @@ from torch.nn import functional
 
 from ..quantization.weight import QuantizedWeight, Weight
 
-VERSION = 2  # of this layout, for the cache of packed weights
-
 _PLANES = 4
 _QUANTIZED_TURN = 16  # columns
 _LINE_INPUTS = {torch.float32: 1, torch.bfloat16: 2, torch.int16: 4, torch.int8: 4}

@@ -34,11 +34,14 @@ def choose(
     """Returns the method of a quantized matrix, in a checkpoint that declares some scheme.
 
     A config may name modules as some library had them in memory. So if the scheme that it gives
-    does not fit the matrix's tensors, its other schemes are tried before that is reported.
+    does not fit the matrix's tensors, its other schemes are tried before that is reported. A
+    symmetric one never stands in for an asymmetric one, which would hide lost zero points.
     """
     schemes, errors = config.schemes, []
     if len(schemes) > 1:
         named = config.scheme_of(name.removesuffix(".weight"))
+        if named and not named.symmetric:
+            schemes = [scheme for scheme in schemes if not scheme.symmetric]
         schemes = sorted(schemes, key=lambda scheme: scheme != named)
     for scheme in schemes:
         try:

@@ -8,7 +8,7 @@ import torch
 from ..tensor_files import TensorFiles
 from .method import sorted_by_group, whole_row_group
 from .methods import METHODS
-from .scheme import SMALLEST_GROUP, Grouping, QuantConfig
+from .scheme import GROUP_MULTIPLE, Grouping, QuantConfig
 from .weight import Code, QuantFormat, QuantizedWeight
 
 # The root mean square of the values of random codes.
@@ -33,7 +33,7 @@ class Sampler:
         generator = torch.Generator(device).manual_seed(hash(magnitude))
         group, order = self.grouping.group or whole_row_group(inputs), None
         if self.grouping.ordered:
-            stored = group + 8 if group == SMALLEST_GROUP else group  # so that some are padded
+            stored = group + 8 if group == GROUP_MULTIPLE else group  # so that some are padded
             shuffled = torch.randperm(inputs, generator=generator, device=device).cpu()
             order = sorted_by_group(shuffled // stored, group)[0].to(device)
         form = QuantFormat(self.code, group, inputs if order is None else len(order))

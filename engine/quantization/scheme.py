@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 Method = Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-int", "mxfp4", "nvfp4"]
 
-SMALLEST_GROUP = 16  # that kernels take; it is `weight.GROUP_MULTIPLE`, without importing torch
+GROUP_MULTIPLE = 16  # of the size of every group that kernels take
 # What a config may call `model.` and the layers in it.
 _TEXT_MODELS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 
@@ -34,15 +34,15 @@ class Scheme:
 
     def is_kept(self, inputs: int) -> bool:
         """Returns whether kernels take it. Otherwise it is dequantized."""
-        return self.groups(inputs) == 1 or (self.group or 0) % SMALLEST_GROUP == 0
+        return self.groups(inputs) == 1 or (self.group or 0) % GROUP_MULTIPLE == 0
 
     def grouping(self, inputs: int, columns: range) -> Grouping:
         """Columns that start inside a group get smaller groups, which repeat the stored scales."""
         if self.group is None or self.group >= inputs:
             return Grouping(None)
         group = math.gcd(self.group, columns.start)
-        if group % SMALLEST_GROUP or (self.act_order and len(columns) < inputs):
-            return Grouping(SMALLEST_GROUP, ordered=True)
+        if group % GROUP_MULTIPLE or (self.act_order and len(columns) < inputs):
+            return Grouping(GROUP_MULTIPLE, ordered=True)
         return Grouping(group, self.act_order)
 
     def bits_per_weight(self, inputs: int, columns: range) -> float:
@@ -53,7 +53,7 @@ class Scheme:
         if not ordered or len(columns) == inputs:
             return bits
         padded_groups = self.groups(inputs) if self.act_order else 2
-        return bits * (1 + padded_groups * SMALLEST_GROUP / 2 / len(columns))
+        return bits * (1 + padded_groups * GROUP_MULTIPLE / 2 / len(columns))
 
 
 class Rule(NamedTuple):

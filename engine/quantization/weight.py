@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
+from .scheme import GROUP_MULTIPLE
+
 # What a weight's bits mean: an unsigned integer less a zero point, or an e4m3 or e2m1 float.
 Code = Literal["int8", "int4", "fp8", "fp4"]
 
-GROUP_MULTIPLE = 16  # of every group's size
 NO_INPUT = -1  # see `QuantizedWeight.order`
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)  # by code
 

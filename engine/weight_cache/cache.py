@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,14 +35,14 @@ class WeightCache(WeightSource):
         layout: object,
         checkpoint: object,
     ) -> None:
-        """With the code, the last three decide every byte. `model` is an `EntryName`'s.
+        """`model` is the first digest of its entries' names. The other two are JSON values.
 
-        `layout` tells apart the entries that may be wanted side by side. An entry with another
-        `checkpoint` is stale. Both are JSON values.
+        `layout` tells apart the entries that may be wanted side by side. `checkpoint` identifies
+        the checkpoint's files: an entry that was packed from others is stale.
         """
         self._warnings = warnings
         self._folder, self._model, self._layout = folder, model, layout
-        self._version = digest(FORMAT_VERSION, _code_digest(), checkpoint)
+        self._version = digest(FORMAT_VERSION, _CODE_DIGEST, checkpoint)
         self._writes = True
 
     def load(self, part: str, parameters: int, build: Callable[[Packer], Built]) -> Built:
@@ -98,23 +97,18 @@ class WeightCache(WeightSource):
         parameters: int,
         build: Callable[[Packer], object],
     ) -> None:
-        def reserve(size: int) -> None:
-            entry.touch()
-            self._folder.make_room(size)
-
         began = time.monotonic()
         self._folder.tidy(name)
         with entry.created() as descriptor:
             writer = WeightFileWriter(descriptor)
             progress = ProgressLog(f"packing {part}", parameters, in_bytes=False)
-            build(packer := RecordingPacker(progress, writer, reserve))
+            build(packer := RecordingPacker(progress, writer, self._folder.make_room, entry.touch))
             writer.finish(str(name), packer.records, self._warnings.given)
         if parameters:
             size, seconds = format_bytes(writer.size), time.monotonic() - began
             log.info("packed %s into %s: %s in %.1f s", part, self._folder.path, size, seconds)
 
 
-@cache
 def _code_digest() -> str:
     """Returns a digest of the releases, and of the engine's source and native code as installed."""
     checksum = xxhash.xxh3_128(f"{version('warmturn')} {torch.__version__}".encode())
@@ -122,3 +116,7 @@ def _code_digest() -> str:
     for path in sorted([*engine.rglob("*.py"), *engine.rglob("*.so")]):
         checksum.update(path.read_bytes())
     return checksum.hexdigest()
+
+
+# Taken at import, since the files may be upgraded during a long download.
+_CODE_DIGEST = _code_digest()

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _FILE_NAME = re.compile(r"((?:[0-9a-f]{16}-){2}[0-9a-f]{16})\.(weights|partial|lock)")
 _OPEN = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK  # NFS locks only files that are open to write
 _DISK_RESERVE_BYTES = 1 << 30  # stays free, or a twentieth of a small disk
+_LEAST_OF_ESTIMATE = 0.9  # a model's files may be this much of its estimated size
 _POLL_SECONDS, _WAIT_LOG_SECONDS = 0.02, 10.0
 _STUCK_SECONDS = 120.0  # without a sign of life from a lock's holder
 
@@ -133,13 +134,20 @@ class CacheFolder:
     def check_fits(self, size: int, model: str) -> None:
         """Raises OSError unless `size` bytes of this model fit beside the others in use."""
         entries = self.entries()
+        cached = sum(each.size for each in entries if each.whole and each.name.model == model)
+        if size <= self.limit and cached >= _LEAST_OF_ESTIMATE * size:
+            return  # nothing needs writing, however full the disk is
         kept = sum(each.size for each in entries if each.in_use and each.name.model != model)
         self._check_room(size, kept, self._capacity(entries))
 
     def make_room(self, size: int) -> None:
-        """Evicts entries until `size` more bytes fit, or raises OSError."""
+        """Evicts entries until `size` more bytes fit, or raises OSError.
+
+        With nothing to write, a full disk evicts nothing: it may be what a worker maps next.
+        """
         entries = self.entries()
-        capacity, total = self._capacity(entries), sum(each.size for each in entries)
+        capacity = self._capacity(entries) if size else self.limit
+        total = sum(each.size for each in entries)
         for each in entries:
             if total + size > capacity and self._evict(each):
                 total -= each.size

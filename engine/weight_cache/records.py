@@ -10,7 +10,7 @@ import torch
 
 from ...common.progress import ProgressLog
 from ..kernels.interface import Matrix
-from ..quantization.weight import QuantFormat
+from ..quantization.weight import QuantFormat, Weight
 from .file import WeightFile, WeightFileWriter
 from .packing import Fact, Pack, Packer, Read
 
@@ -19,12 +19,19 @@ class RecordingPacker(Packer):
     """Writes each matrix as it is packed, and keeps none, so that only the file takes memory."""
 
     def __init__(
-        self, progress: ProgressLog, writer: WeightFileWriter, reserve: Callable[[int], None]
+        self,
+        progress: ProgressLog,
+        writer: WeightFileWriter,
+        reserve: Callable[[int], None],
+        on_work: Callable[[], None],
     ) -> None:
-        """`reserve` gets the size of each matrix before it is written."""
+        """`reserve` gets the size of each matrix before it is written.
+
+        `on_work` is called for each expert, since a whole matrix of them may take minutes.
+        """
         super().__init__(progress)
         self.records: list[Any] = []
-        self._writer, self._reserve = writer, reserve
+        self._writer, self._reserve, self._on_work = writer, reserve, on_work
 
     def matrix(self, read: Read, pack: Pack) -> Matrix:
         matrix = super().matrix(read, pack)
@@ -39,6 +46,10 @@ class RecordingPacker(Packer):
     def fact(self, find: Callable[[], Fact]) -> Fact:
         self.records.append(found := find())
         return found
+
+    def _counted(self, weight: Weight) -> Weight:
+        self._on_work()
+        return super()._counted(weight)
 
     def _write(self, tensor: torch.Tensor) -> dict[str, Any]:
         offset = self._writer.append(tensor.contiguous().flatten().view(torch.uint8).numpy().data)

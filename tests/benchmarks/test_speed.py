@@ -84,10 +84,10 @@ def test_runs_merge_and_ratios_are_taken_round_by_round(tmp_path):
     path, limits = tmp_path / "results.json", {"bytes_per_second": [20, 40, 60]}
     limits |= {"flops_per_second": [10, 20, 30], "flops_per_token": 1}
     for measured in (
-        figure("Decode, 1 at once", "tokens/s", [1], [1]),
+        figure("Decode, 32 at once", "tokens/s", [1], [1]),
         figure("Longest gap", "ms", [10], [40]),
         figure(
-            "Decode, 1 at once", "tokens/s", [1, 2, 3], [1, 0.5, 2], bytes_per_token=8, **limits
+            "Decode, 32 at once", "tokens/s", [1, 2, 3], [1, 0.5, 2], bytes_per_token=8, **limits
         ),
         Sweep(origin=ORIGIN, work="context 512", axis="streams", milliseconds={1: 1, 2: 3, 3: 3}),
     ):
@@ -96,7 +96,7 @@ def test_runs_merge_and_ratios_are_taken_round_by_round(tmp_path):
         results.write(path)
     text = markdown(results := Results.read(path))
     assert text.count("Decode") == 1
-    assert "| 2.0 (1.0 to 3.0) | 1.0 | 1.50 (1.00 to 4.00) | 1.3 | 40% | 10% |" in text
+    assert "| 2.0 (1.0 to 3.0) | 1.0 | 1.50 (1.00 to 4.00) | 2.5, **missed** | 40% | 10% |" in text
     assert "| 4.00 (4.00 to 4.00) | 5, **missed** |" in text
     assert "| 1.50 at 2 | 2 |" in text
     assert len([ElementTree.fromstring(drawing) for _, drawing in drawings(results)]) == 2

@@ -26,7 +26,9 @@ def test_ranks_agree_on_a_pool_and_give_the_tokens_of_one(tiny_model, tmp_path, 
     def load(index, total):
         own.device = SimulatedDevice(total)
         tp = connect(str(tmp_path / "store"), Partition(index, 2), True)
-        settings = EngineSettings(device="cuda", tp=2, threads=1, **OPTIONS)
+        settings = EngineSettings(
+            device="cuda", tp=2, threads=1, compute_dtype="float32", **OPTIONS
+        )
         return loading.load_engine(CommonSettings(model=str(tiny_model)), settings, tp=tp)
 
     prompts = [random_tokens(count, count) for count in (3, 40, 17)]

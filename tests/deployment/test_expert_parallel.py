@@ -266,6 +266,7 @@ def test_serve_starts_ranks_and_brings_a_dead_one_back(tiny_model, expected):
 def test_one_command_starts_a_workers_ranks(stack, tiny_model, expected, launcher):
     port = stack.enter_context(reserve_port("127.0.0.1")).getsockname()[1]
     command = ["-m", "warmturn", "decode", tiny_model, "--ep=2", f"--port={port}", *FP32]
+    command.append("--compute-dtype=float32")
     if launcher == "torchrun":
         command = ["-m", "tests.support.torchrun", "--standalone", "--nproc-per-node=2", *command]
     process = stack.enter_context(subprocess.Popen([sys.executable, *command]))

@@ -7,7 +7,7 @@ from tests.support.checkpoints import oracle, oracle_logprobs
 from tests.support.engines import random_tokens
 from tests.support.forks import Forked
 from tests.support.quantized import FORMATS, write_original, write_quantized
-from tests.support.servers import wait_until
+from tests.support.servers import serve, wait_until
 
 pytestmark = pytest.mark.long
 
@@ -38,3 +38,14 @@ def test_two_ranks_answer_as_the_dequantized_twin(tmp_path, name, parallel):
         for wanted in (expected[range(20), answer["tokens"]], expected.amax(1)):
             torch.testing.assert_close(actual, wanted, atol=1e-3, rtol=0)
         api.wait_idle()
+
+
+@pytest.mark.parametrize("flags", [["--tp=2"], ["--ep=2"], ["--quantization=int4"]], ids=str)
+def test_the_default_arithmetic_answers_alike_whichever_pool_computes_the_prompt(tiny_model, flags):
+    answers, prompt = [], random_tokens(100, seed=0)
+    for route in ("--routing=pd", "--prefill=0"):
+        with serve(tiny_model, "--compute-dtype=auto", route, *flags) as server:
+            answers.append(server.api().complete(prompt, max_tokens=20, logprobs=0))
+    remote, local = answers
+    assert (remote["route"], local["route"]) == ("remote", "local")
+    assert remote["choices"][0]["logprobs"] == local["choices"][0]["logprobs"]

@@ -38,7 +38,8 @@ def deepseek(tmp_path_factory):
 
 
 def runner(folder, backend="cpu"):
-    settings = EngineSettings(backend=backend, kv_cache_dtype="float32", kv_tokens=512, threads=1)
+    exact = {"kv_cache_dtype": "float32", "compute_dtype": "float32"}
+    settings = EngineSettings(backend=backend, **exact, kv_tokens=512, threads=1)
     return load_engine(CommonSettings(model=str(folder)), settings).runner
 
 

@@ -23,6 +23,7 @@ from tests.support.quantized import (
     write_quantized,
 )
 from warmturn.common.checkpoint import Checkpoint
+from warmturn.common.errors import StartupError
 from warmturn.common.settings import EngineSettings
 from warmturn.engine.kernels.reference import ReferenceKernels
 from warmturn.engine.layers.decoder import Decoder
@@ -296,3 +297,18 @@ def test_the_estimate_counts_modules_that_are_left_unquantized(quantized, name, 
     checkpoint = Checkpoint("hub/model", folder / "not downloaded", True, config)
     estimate = sizing.weight_bytes(checkpoint, read_spec(checkpoint), EngineSettings(), 0)
     assert estimate == pytest.approx(load(folder)[0].weight_bytes, rel=0.01)
+
+
+def test_lost_zero_points_are_not_taken_for_another_scheme(tmp_path):
+    zeros, symmetric = FORMATS["W4A16, zeros"], FORMATS["W4A16"]
+    twin, others = write_original(tmp_path / "twin", "dense"), {"self_attn.*proj.weight": symmetric}
+    folder = write_quantized(twin, tmp_path / "quantized", zeros, others=others)
+    groups = {
+        part: writer.scheme.model_dump(mode="json") | {"targets": [f"re:.*{part}.*"]}
+        for part, writer in (("mlp", zeros), ("self_attn", symmetric))
+    }
+    edit_quantization(folder, config_groups=groups)
+    assert_matches_transformers(folder, "cpu", as_in=twin)
+    edit_tensors(folder, {"model.layers.0.mlp.down_proj.weight_zero_point": None})
+    with pytest.raises(StartupError, match="weight_zero_point"):
+        LocalEngine(folder)

@@ -72,9 +72,10 @@ def test_default_logits_do_not_depend_on_the_batch(tmp_path, case, quantization)
         settings = {"quantization": quantization, "max_num_batched_tokens": step_tokens}
         engine = LocalEngine(folder, compute_dtype="auto", **settings)
         assert engine.engine.kernels.name == "cpu"
-        found.append(engine.run(batch, logprobs=5)[0])
-    assert found[0].tokens == found[1].tokens
-    assert found[0].logprobs == found[1].logprobs != []
+        first = engine.run(batch, prompt_logprobs=True, logprobs=5)[0]
+        found.append((first.tokens, first.prompt_logprobs))
+    assert found[0] == found[1]
+    assert len(found[0][1]) == 69
 
 
 @pytest.mark.parametrize("model", PUBLISHED)

@@ -156,7 +156,7 @@ def edit_code(model, monkeypatch):
     with (engine / "layers/loader.py").open("a") as source:
         source.write("\n")
     monkeypatch.setattr(cache, "__file__", str(engine / "weight_cache/cache.py"))
-    monkeypatch.setattr(cache, "_code_digest", cache._code_digest.__wrapped__)
+    monkeypatch.setattr(cache, "_CODE_DIGEST", cache._code_digest())
 
 
 @pytest.mark.parametrize("edit", [edit_in_place, edit_config, add_quantization_file, edit_code])
@@ -367,6 +367,26 @@ def test_an_unusable_cache_is_one_warning(
     (warning,) = caplog.messages
     assert cause in warning
     assert not list(home.glob("*"))
+
+
+def test_files_that_are_there_are_used_on_a_full_disk(tiny_model, home, start, monkeypatch, caplog):
+    expected, before = answer(start(tiny_model)), files(home)
+    leave_no_space(home, monkeypatch)
+    engine = start(tiny_model)
+    assert (answer(engine), caplog.messages) == (expected, [])
+    assert files(home) == before
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_blamed_on_the_cache(
+    tiny_model, start, monkeypatch, caplog
+):
+    def fail(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "preadv", fail)
+    with pytest.raises(StartupError, match=r"model\.safetensors: Input/output error"):
+        start(tiny_model)
+    assert caplog.messages == []
 
 
 def test_loading_logs_its_progress(tiny_model, start, monkeypatch, caplog):

@@ -21,7 +21,8 @@ from . import limits, sizing
 def model_digest(checkpoint: Checkpoint, settings: EngineSettings) -> str:
     """Returns the first digest in the names of a deployment's entries."""
     folder = str(checkpoint.folder.resolve())
-    return digest(os.geteuid(), folder, settings.dtype, settings.quantization, settings.tp)
+    flags = settings.dtype, settings.quantization, settings.compute_dtype, settings.tp
+    return digest(os.geteuid(), folder, *flags)
 
 
 def fit_workers(

@@ -2,9 +2,10 @@
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kPlanes = 4;
-constexpr int kDepth = std::max(kLanes, 8);  // the lines of a round, unless it is quantized
-constexpr int kDealt = kDepth / kPlanes;
-constexpr int kTurn = 16, kRound = kPlanes * kTurn;  // their columns, if it is quantized
+// A round is one turn in each plane. Of plain weights it has kDepth lines, and a turn kDealt.
+constexpr int kDepth = std::max(kLanes, 8), kDealt = kDepth / kPlanes;
+// Of quantized weights a turn has kTurn columns, and a round kRound.
+constexpr int kTurn = 16, kRound = kPlanes * kTurn;
 
 // Twice each e2m1 value, plus kFloat4Zero.
 constexpr int kFloat4Zero = 12;

@@ -94,7 +94,8 @@ struct QuantizedTile {
   static constexpr bool kIntegers = std::is_integral_v<Row>;
   static constexpr int kTurnFloats = kTurn * sizeof(Row) / 4;
 
-  // Integer sums start from `offset`. For fp32 rows that is 1, and `unit` has the whole product.
+  // Integer sums start from `offset`. fp32 rows need only offset * unit, for zero points, and keep
+  // all of it in `unit`.
   struct RowSpan {
     float unit;      // the worth of a 1. An int16 row has the same in all its spans.
     int32_t offset;  // -(the sum of the values), times the default zero point
