@@ -61,6 +61,8 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     add("--peer", metavar="URL")
     add("--peer-command", default="", help="how the peer was started, for the record")
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    sizes = [*parts.DECODE_TOKENS]
+    add("--streams", nargs="+", type=int, choices=sizes, default=sizes, help="for `decode`")
     add("--rounds", type=int, default=3)
     add("--tool-choice", choices=get_args(ToolChoice), default="named", help="as in the bench")
     add("--note", default="", help="keeps this run's figures apart from the model's others")
@@ -130,7 +132,14 @@ def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | 
 
         peer = options.peer and public_url(options.peer)
         rig = parts.Rig(
-            origin, options.rounds, demands, measure_limits, serve, peer, options.tool_choice
+            origin,
+            options.rounds,
+            demands,
+            measure_limits,
+            serve,
+            peer,
+            options.tool_choice,
+            options.streams,
         )
         if peer:
             warmed(peer)

@@ -44,6 +44,7 @@ class Rig:
     serve: Callable[..., str]  # starts our server with these flags, and returns its URL
     peer: str | None
     tool_choice: ToolChoice = "named"
+    streams: Sequence[int] = (*DECODE_TOKENS,)
 
     def sides(self, *flags: str) -> list[str]:
         return [self.serve(*flags), *filter(None, [self.peer])]
@@ -99,12 +100,13 @@ def decode(rig: Rig, with_prefill: bool = False) -> Iterator[Figure]:
     Caching them, one at a time, also measures prefill. That figure is kept only `with_prefill`,
     since a peer's best settings for prefill and for decode may differ.
     """
-    prompts = rig.prompts(max(DECODE_TOKENS), CONTEXT)
+    prompts = rig.prompts(max(rig.streams), CONTEXT)
     starts = range(0, len(prompts), _PROMPTS_A_ROUND)
     figure = _prefill(rig, [prompts[start : start + _PROMPTS_A_ROUND] for start in starts])
     if with_prefill:
         yield figure
-    for streams, tokens in DECODE_TOKENS.items():
+    for streams in rig.streams:
+        tokens = DECODE_TOKENS[streams]
         demand = rig.demands.decode(streams, CONTEXT + tokens / 2)
         jobs = [(prompts[:streams], tokens)] * rig.rounds
         yield rig.rates(f"Decode, {streams} at once", demand, jobs, _decode_rate)
