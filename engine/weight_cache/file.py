@@ -4,6 +4,7 @@ A file is a header, the tensors' bytes, a JSON index and a trailer. docs/running
 """
 
 import contextlib
+import ctypes
 import errno
 import json
 import mmap
@@ -12,6 +13,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import xxhash
 
 FORMAT_VERSION = 1
@@ -110,6 +112,10 @@ class WeightFile:
             on_read(len(run))
         if verify and checksum.digest() != self._checksum:
             raise DamagedFile("its checksum does not match")
+        # Unlike a process's own memory, an idle file's pages may be evicted even with no swap.
+        # This fails, and changes nothing, without CAP_IPC_LOCK or a high enough `ulimit -l`.
+        address = np.frombuffer(self.mapping, np.uint8).ctypes.data
+        ctypes.CDLL(None).mlock(ctypes.c_void_p(address), ctypes.c_size_t(len(self.mapping)))
 
     def _read(self, start: int, end: int) -> memoryview:
         """Faults the pages in by a call, so that a disk's error is an exception and not SIGBUS."""
