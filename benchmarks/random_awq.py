@@ -1,4 +1,4 @@
-"""Writes a random AWQ checkpoint of Qwen3-30B-A3B's shape, 17 GB, for `make benchmark`.
+"""Writes a random AWQ checkpoint of Qwen3-30B-A3B's shape, 17 GB, for `large_model.py`.
 
 Each layer adds little to a token's embedding, so that tokens choose their experts independently.
 """

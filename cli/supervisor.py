@@ -22,7 +22,7 @@ from .process import HEARTBEAT_SECONDS, LISTENER_FD, REPORT_FD
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.25, 30.0
-_STEADY_SECONDS = 30.0  # a child that served this long starts its back-off afresh
+_STEADY_SECONDS = 30.0  # a child that served this long is restarted at once
 _STOP_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 _EXIT_POLL_SECONDS = 0.02
@@ -221,11 +221,11 @@ class _Supervisor:
             if self._terminated.is_set() and self._children[spec].process.returncode == 0:
                 await asyncio.Future()  # it drained on its own SIGTERM, as under systemd
             if time.monotonic() - since > _STEADY_SECONDS:
-                delay = _FIRST_DELAY_SECONDS
+                delay = 0
             while cause:
                 log.warning("%s; restarting it in %g s", cause, delay)
                 await asyncio.sleep(delay)
-                delay, cause = min(2 * delay, _LONGEST_DELAY_SECONDS), ""
+                delay, cause = min(2 * delay or _FIRST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS), ""
                 try:
                     await self._start(spec)
                 except StartupError as error:

@@ -18,7 +18,6 @@ from datetime import date
 from pathlib import Path
 from typing import get_args
 
-import torch
 from pydantic import TypeAdapter, ValidationError
 
 from warmturn.bench.client import public_url
@@ -29,11 +28,8 @@ from warmturn.common.checkpoint import Checkpoint
 from warmturn.common.errors import StartupError
 from warmturn.common.settings import DEFAULT_MODEL, EngineSettings
 from warmturn.engine.kernels import peak
-from warmturn.engine.layers.weights import Weights
-from warmturn.engine.models.registry import read_spec
 from warmturn.engine.quantization.config import QuantConfig, read_quant_config
-from warmturn.engine.quantization.widths import bits_per_weight
-from warmturn.worker.startup import limits, sizing
+from warmturn.worker.startup import limits
 
 from .. import local_server
 from . import cliffs, parts
@@ -88,22 +84,10 @@ def engine_settings(flags: list[str]) -> EngineSettings:
 
 def measure(options: argparse.Namespace, flags: list[str]) -> Iterator[Figure | Sweep]:
     settings, checkpoint = engine_settings(flags), Checkpoint.find(options.model)
-    dtype = Weights(checkpoint, settings.dtype).dtype
-    kv_dtype = getattr(torch, sizing.kv_cache_dtype(settings, str(dtype).removeprefix("torch.")))
-    spec, head = read_spec(checkpoint), float(dtype.itemsize)
-    name = (
-        f"{8 * dtype.itemsize}-bit"
-        if read_quant_config(checkpoint) == QuantConfig()
-        else "quantized"
-    )
-    if settings.quantization != "none":
-        name, head = settings.quantization, bits_per_weight("int8") / 8
-    tables = spec.vocab_size * spec.hidden_size * (2 - spec.tied_embeddings)
-    layers = spec.dense_parameters + spec.num_experts * spec.expert_parameters - tables
-    size = (
-        sizing.weight_bytes(checkpoint, spec, settings, spec.num_experts) - tables * head
-    ) / layers
-    demands = Demands(spec, size, kv_dtype.itemsize, head)
+    demands, name = Demands.of(checkpoint, settings), str(settings.quantization)
+    if name == "none":
+        is_plain = read_quant_config(checkpoint) == QuantConfig()
+        name = f"{8 * demands.weight_bytes:.0f}-bit" if is_plain else "quantized"
     origin = Origin(
         model=options.model,
         weights=name,

@@ -2,8 +2,17 @@
 
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Self
 
+import torch
+
+from warmturn.common.checkpoint import Checkpoint
+from warmturn.common.settings import EngineSettings
+from warmturn.engine.layers.weights import Weights
+from warmturn.engine.models.registry import read_spec
+from warmturn.engine.quantization.widths import bits_per_weight
 from warmturn.engine.spec import MLASpec, ModelSpec
+from warmturn.worker.startup import sizing
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,17 @@ class Demands:
     weight_bytes: float  # of one value, with its share of the scales
     kv_bytes: int
     head_bytes: float | None = None  # of one of the LM head's values, if that differs
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, settings: EngineSettings | None = None) -> Self:
+        spec, settings = read_spec(checkpoint), settings or EngineSettings()
+        dtype = Weights(checkpoint, settings.dtype).dtype
+        kv_dtype = sizing.kv_cache_dtype(settings, str(dtype).removeprefix("torch."))
+        head = dtype.itemsize if settings.quantization == "none" else bits_per_weight("int8") / 8
+        tables = spec.vocab_size * spec.hidden_size * (2 - spec.tied_embeddings)
+        others = spec.dense_parameters + spec.num_experts * spec.expert_parameters - tables
+        whole = sizing.weight_bytes(checkpoint, spec, settings, spec.num_experts)
+        return cls(spec, (whole - tables * head) / others, getattr(torch, kv_dtype).itemsize, head)
 
     def decode(self, streams: int, context: float) -> Demand:
         context = self._seen(context)
