@@ -113,6 +113,7 @@ def decode(rig: Rig, with_prefill: bool = False) -> Iterator[Figure]:
 
 
 def prefill(rig: Rig, length: int) -> Iterator[Figure]:
+    length = min(length, rig.demands.spec.rope.context_length - 2)  # with room for an answer
     yield _prefill(rig, [rig.prompts(1, length) for _ in range(rig.rounds)])
 
 
