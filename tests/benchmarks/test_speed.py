@@ -16,7 +16,7 @@ from benchmarks.speed.tables import markdown
 from tests.bench.scripted_server import ScriptedServer, usage
 from warmturn.bench.errors import BenchError
 from warmturn.common.settings import DEFAULT_MODEL
-from warmturn.engine.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec, MoESpec
+from warmturn.engine.spec import AttentionSpec, LayerSpec, MLPSpec, ModelSpec, MoESpec, RopeSpec
 
 ORIGIN = Origin(
     model=DEFAULT_MODEL, weights="16-bit", note="", command="", peer_command="", date=""
@@ -24,7 +24,7 @@ ORIGIN = Origin(
 HARDWARE = {"cpu": "Z80", "cores": 2, "memory_gib": 1}
 # A layer has 192 weights in attention and 384 after it, the head has 8,000, and a token's KV is 16.
 LAYER = LayerSpec(AttentionSpec(2, 1, 4, 1.0), MLPSpec(16))
-DENSE = ModelSpec(1000, 8, (LAYER, LAYER), 1e-5, None, True)
+DENSE = ModelSpec(1000, 8, (LAYER, LAYER), 1e-5, RopeSpec((), 1.0, 4096), True)
 
 
 def stream(times, each=1, generated=None):

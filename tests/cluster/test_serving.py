@@ -14,7 +14,13 @@ from tests.support.servers import Api
 QUICK = {"rollout": {"minReadySeconds": 0}}
 SMALL = {
     "model": "/cache/model",
-    "config": {"threads": 1, "kv-tokens": 8192, "kv-cache-dtype": "float32", "routing": "pd"},
+    "config": {
+        "threads": 1,
+        "kv-tokens": 8192,
+        "kv-cache-dtype": "float32",
+        "compute-dtype": "float32",
+        "routing": "pd",
+    },
     "modelCache": {"claim": {"enabled": True}},
     "router": {"preStopSeconds": 1},
     "prefill": QUICK,
